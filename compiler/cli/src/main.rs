@@ -1,0 +1,3 @@
+//! Compiles attention programs to tensor-core PTX, and runs them.
+
+fn main() {}

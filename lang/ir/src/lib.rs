@@ -1,0 +1,1 @@
+//! attnc's intermediate representation and module format (internal).

@@ -1,0 +1,1 @@
+//! The attnc language: parser, diagnostics and formatter (internal).

@@ -1,0 +1,1 @@
+//! attnc's SIMD backend (internal).

@@ -1,0 +1,1 @@
+//! attnc's PTX interpreter and sanitizer (internal).

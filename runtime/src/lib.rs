@@ -1,0 +1,1 @@
+//! Runs attnc modules through CUDA or on CPU workers.

@@ -1,0 +1,1 @@
+//! attnc's end-to-end tests.
