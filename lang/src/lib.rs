@@ -1,1 +1,13 @@
-//! The attnc language: parser, diagnostics and formatter (internal).
+//! The attnc language: parser, lowering, diagnostics and formatter.
+//!
+//! Internal: this crate serves `attnc-compiler`, and promises nothing between versions. It does
+//! no I/O.
+#![doc(hidden)]
+
+mod diagnostic;
+mod render;
+mod source;
+
+pub use diagnostic::{Code, Diagnostic, Label, Severity};
+pub use render::{Location, render_json, render_text};
+pub use source::{Span, Spans, decode};
