@@ -35,17 +35,16 @@ pub fn render_text(diagnostics: &[Diagnostic], file: &str, source: &str, colour:
             text.extend(unquoted(diagnostic, file, source).bytes());
             continue;
         };
-        let tint = match diagnostic.severity {
-            Severity::Error => Color::Red,
-            Severity::Warning => Color::Yellow,
+        let (kind, tint) = match diagnostic.severity {
+            Severity::Error => (ReportKind::Error, Color::Red),
+            Severity::Warning => (ReportKind::Warning, Color::Yellow),
         };
-        let title = title(diagnostic);
         let config = Config::new()
             .with_color(colour)
             .with_index_type(IndexType::Byte);
-        let kind = ReportKind::Custom(&title, tint);
         let mut report = Report::build(kind, place(primary.span))
             .with_config(config)
+            .with_code(diagnostic.code.name())
             .with_message(&diagnostic.message);
         let mut labels: Vec<&Label> = labels().collect();
         labels.sort_by_key(|label| label.span);
@@ -104,10 +103,6 @@ impl Location {
     }
 }
 
-fn title(diagnostic: &Diagnostic) -> String {
-    format!("{}[{}]", diagnostic.severity.name(), diagnostic.code.name())
-}
-
 fn is_quotable(source: &str, span: Span) -> bool {
     let range = span.range();
     let (Some(before), Some(after)) = (source.get(..range.start), source.get(range.end..)) else {
@@ -120,7 +115,12 @@ fn is_quotable(source: &str, span: Span) -> bool {
 }
 
 fn unquoted(diagnostic: &Diagnostic, file: &str, source: &str) -> String {
-    let mut text = format!("{}: {}\n", title(diagnostic), diagnostic.message);
+    let kind = match diagnostic.severity {
+        Severity::Error => ReportKind::Error,
+        Severity::Warning => ReportKind::Warning,
+    };
+    let code = diagnostic.code.name();
+    let mut text = format!("[{code}] {kind}: {}\n", diagnostic.message);
     for label in diagnostic.primary.iter().chain(&diagnostic.secondary) {
         let Location { line, column } = Location::of(source, label.span.start);
         text += &format!("  {file}:{line}:{column}: {}\n", label.message);

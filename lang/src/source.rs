@@ -4,7 +4,6 @@ use std::ops::Range;
 
 use attnc_ir::{Size, Tensor};
 use cranelift_entity::SecondaryMap;
-use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE};
 
 /// A range of bytes of the source.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -35,23 +34,14 @@ impl Span {
     }
 }
 
-/// Decodes a text file as editors save it: UTF-8, or UTF-16 of either order.
+/// Decodes a text file as editors save it: UTF-8, or UTF-16 with a byte-order mark.
 ///
-/// A byte-order mark is dropped. A byte that is not text, as in a Latin-1 comment, becomes U+FFFD,
-/// which is harmless in a comment and an error anywhere else.
+/// The mark is dropped. A byte that is not text, as in a Latin-1 comment, becomes U+FFFD, which is
+/// harmless in a comment and an error anywhere else.
 pub fn decode(bytes: &[u8]) -> Result<String, String> {
-    let (text, ..) = encoding(bytes).decode(bytes);
+    let (text, ..) = encoding_rs::UTF_8.decode(bytes);
     if text.contains('\0') {
-        return Err("the file is not UTF-8 or UTF-16 text".to_owned());
+        return Err("the file holds NUL bytes, so it is not text; save it as UTF-8".to_owned());
     }
     Ok(text.into_owned())
-}
-
-fn encoding(bytes: &[u8]) -> &'static Encoding {
-    match (Encoding::for_bom(bytes), bytes) {
-        (Some((marked, _)), _) => marked,
-        (None, [1.., 0, ..]) => UTF_16LE,
-        (None, [0, 1.., ..]) => UTF_16BE,
-        (None, _) => UTF_8,
-    }
 }
