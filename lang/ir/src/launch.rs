@@ -64,6 +64,8 @@ pub struct Launch {
     pub op: usize,
     /// The grid along x, at most `i32::MAX`. A launch of no blocks is skipped.
     pub blocks: Value,
+    /// The blocks loop over the work, so the runtime starts no more than one per multiprocessor.
+    pub persistent: bool,
     /// The block along x.
     pub threads: u32,
     /// Dynamic shared memory.

@@ -1,0 +1,124 @@
+//! What a module is compiled for: the GPU, and the shape of its main loop.
+
+use std::fmt;
+use std::str::FromStr;
+
+/// A GPU architecture.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Target {
+    /// A100, and every later GPU: its kernels keep within 99 KiB of shared memory.
+    #[default]
+    Sm80,
+    /// A10, A40, RTX 30 and later.
+    Sm86,
+    /// L4, L40, RTX 40 and later.
+    Sm89,
+    /// H100 and H200 only, with `wgmma` and TMA.
+    Sm90a,
+}
+
+/// Overrides the compiler's choice of tile for prefill. What is not set is still chosen.
+///
+/// As text it reads `rows=128,keys=64,warps=4,stages=1`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Schedule {
+    pub(crate) rows: Option<u32>,
+    pub(crate) keys: Option<u32>,
+    pub(crate) warps: Option<u32>,
+    pub(crate) stages: Option<u32>,
+}
+
+/// A text that is not a [`Target`] or not a [`Schedule`].
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct ParseError(String);
+
+impl Target {
+    /// Every target.
+    pub const ALL: &[Target] = &[Target::Sm80, Target::Sm86, Target::Sm89, Target::Sm90a];
+
+    /// The name that `--target` and ptxas take.
+    pub fn name(self) -> &'static str {
+        match self {
+            Target::Sm80 => "sm_80",
+            Target::Sm86 => "sm_86",
+            Target::Sm89 => "sm_89",
+            Target::Sm90a => "sm_90a",
+        }
+    }
+}
+
+impl FromStr for Target {
+    type Err = ParseError;
+
+    /// GPUs with no kernels of their own, such as `sm_90` and `sm_120`, get those of `sm_80`.
+    fn from_str(name: &str) -> Result<Target, ParseError> {
+        let own = Target::ALL.iter().find(|target| target.name() == name).copied();
+        let number = name.strip_prefix("sm_").map(|rest| rest.trim_end_matches(['a', 'f']));
+        let later = number.and_then(|n| n.parse::<u8>().ok()).is_some_and(|n| n > 86);
+        own.or(later.then_some(Target::Sm80)).ok_or_else(|| {
+            ParseError(format!("unknown target `{name}`: use sm_80, sm_86, sm_89, sm_90a or a later one"))
+        })
+    }
+}
+
+impl fmt::Display for Target {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
+
+impl Schedule {
+    /// The query rows of a tile.
+    #[must_use]
+    pub fn rows(self, rows: u32) -> Schedule {
+        Schedule { rows: Some(rows), ..self }
+    }
+
+    /// The keys of a tile.
+    #[must_use]
+    pub fn keys(self, keys: u32) -> Schedule {
+        Schedule { keys: Some(keys), ..self }
+    }
+
+    /// The warps that multiply; Hopper's producer is not counted.
+    #[must_use]
+    pub fn warps(self, warps: u32) -> Schedule {
+        Schedule { warps: Some(warps), ..self }
+    }
+
+    /// How many tiles of keys, and of values, shared memory holds.
+    #[must_use]
+    pub fn stages(self, stages: u32) -> Schedule {
+        Schedule { stages: Some(stages), ..self }
+    }
+}
+
+impl FromStr for Schedule {
+    type Err = ParseError;
+
+    fn from_str(text: &str) -> Result<Schedule, ParseError> {
+        let mut settings = text.split(',').map(str::trim).filter(|setting| !setting.is_empty());
+        settings.try_fold(Schedule::default(), |schedule, setting| {
+            match setting.split_once('=').map(|(name, n)| (name.trim(), n.trim().parse())) {
+                Some(("rows", Ok(n))) => Ok(schedule.rows(n)),
+                Some(("keys", Ok(n))) => Ok(schedule.keys(n)),
+                Some(("warps", Ok(n))) => Ok(schedule.warps(n)),
+                Some(("stages", Ok(n))) => Ok(schedule.stages(n)),
+                _ => Err(ParseError(format!(
+                    "`{setting}` is not part of a schedule such as `rows=128,keys=64,warps=4,stages=1`"
+                ))),
+            }
+        })
+    }
+}
+
+impl fmt::Display for Schedule {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let settings =
+            [("rows", self.rows), ("keys", self.keys), ("warps", self.warps), ("stages", self.stages)];
+        let set = settings.iter().filter_map(|(name, n)| n.map(|n| format!("{name}={n}")));
+        f.write_str(&set.collect::<Vec<_>>().join(","))
+    }
+}
