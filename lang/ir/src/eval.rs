@@ -70,6 +70,11 @@ impl Evaluator {
         self.set(var, Scalar::Int(value));
     }
 
+    /// The value that a variable was last given.
+    pub fn var(&self, var: Var) -> Scalar {
+        self.vars[slot(var)]
+    }
+
     /// Drops every kept result. Call it when the inputs have changed.
     pub fn forget(&mut self) {
         self.now += 1;

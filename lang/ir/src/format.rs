@@ -74,7 +74,12 @@ impl Manifest {
             Some(_) => {}
         }
         let json: String = lines.map_while(|line| line.strip_prefix(PREFIX)).collect();
-        serde_json::from_str(&json).map_err(|error| FormatError::Damaged(error.to_string()))
+        let manifest: Manifest =
+            serde_json::from_str(&json).map_err(|error| FormatError::Damaged(error.to_string()))?;
+        for compiled in &manifest.programs {
+            compiled.verify().map_err(FormatError::Damaged)?;
+        }
+        Ok(manifest)
     }
 }
 

@@ -16,7 +16,9 @@ mod operators;
 mod pattern;
 mod program;
 mod range;
+mod reference;
 mod types;
+mod verify;
 
 pub use attention::{Attention, Axes, Folded, Geometry, Keys, Layout, Queries, TileTests};
 pub use captures::Captures;
@@ -32,6 +34,7 @@ pub use program::{
     TensorKind, View,
 };
 pub use range::{Range, Ranges};
+pub use reference::{ReferenceOutput, reference};
 pub use types::{DType, Scalar, Type};
 
 /// Run-time sizes, sequence lengths and reduction counts stay below this.

@@ -1,0 +1,222 @@
+//! The reference interpreter: plain loops, with products and softmax in f64.
+//!
+//! It runs raw programs, so it shares no pass with the backends. It also runs optimised ones, but
+//! never looks at [`crate::Folded`].
+
+mod attention;
+mod memory;
+
+use std::collections::HashSet;
+
+use self::memory::{Memory, Writes};
+use crate::{BinaryOp, Evaluator, Expr, MAX_RANK, Map, Merge, Op, Program, SIZE_LIMIT, Scalar};
+use crate::{Scatter, Tensor, TensorKind, Type, Value, Var};
+
+/// An `out` or `inout` tensor after a run, row-major.
+#[derive(Clone, Debug)]
+pub struct ReferenceOutput {
+    /// The parameter.
+    pub tensor: Tensor,
+    /// Its extents.
+    pub shape: Vec<i64>,
+    /// Its elements as stored, little-endian.
+    pub bytes: Vec<u8>,
+    /// Its elements before the last store rounded them. Integers have wrapped, and `f8e4m3` has
+    /// saturated.
+    pub unrounded: Vec<f64>,
+}
+
+/// Runs a program that verifies, and gives its outputs in the order of their declaration.
+///
+/// `sizes` has the run-time sizes in order, and `input` the row-major bytes of each `in` and
+/// `inout`. It fails if these do not fit the program.
+pub fn reference<'a>(
+    program: &Program,
+    sizes: &[i64],
+    input: impl Fn(Tensor) -> &'a [u8],
+) -> Result<Vec<ReferenceOutput>, String> {
+    let mut machine = Machine {
+        program,
+        memory: Memory::new(program, sizes, input)?,
+        evaluator: Evaluator::default(),
+    };
+    for check in &program.checks {
+        machine.evaluator.check(program, &machine.memory, check)?;
+    }
+    for op in &program.ops {
+        // Writes go to a copy, since a right-hand side is read before its target is written.
+        let mut writes = machine.memory.begin(&op.targets())?;
+        match op {
+            Op::Map(map) => machine.map(map, &mut writes),
+            Op::Scatter(scatter) => machine.scatter(scatter, &mut writes),
+            Op::Attention(attention) => machine.attention(attention, &mut writes),
+            Op::Merge(merge) => machine.merge(merge, &mut writes),
+        }
+        machine.memory.commit(writes);
+        machine.evaluator.forget();
+    }
+    let outputs = program.parameters();
+    let outputs = outputs.filter(|(_, info)| info.kind != TensorKind::In);
+    Ok(outputs.map(|(t, _)| machine.memory.take(t)).collect())
+}
+
+struct Machine<'a> {
+    program: &'a Program,
+    memory: Memory<'a>,
+    evaluator: Evaluator,
+}
+
+impl Machine<'_> {
+    fn map(&mut self, map: &Map, writes: &mut Writes) {
+        self.for_each_index(&self.memory.shape(map.target).to_vec(), |this, at| {
+            let value = this.get(map.value);
+            this.store(writes, map.target, at, value, widen(value));
+        });
+    }
+
+    fn scatter(&mut self, scatter: &Scatter, writes: &mut Writes) {
+        let shape = self.ints(&scatter.shape);
+        self.for_each_index(&shape, |this, _| {
+            let kept = match scatter.guard {
+                Some(guard) => this.get(guard).bool(),
+                None => (scatter.position.iter())
+                    .all(|&index| this.reads_in_range(index, &mut HashSet::new())),
+            };
+            if kept {
+                let (at, value) = (this.ints(&scatter.position), this.get(scatter.value));
+                this.store(writes, scatter.target, &at, value, widen(value));
+            }
+        });
+    }
+
+    fn merge(&mut self, merge: &Merge, writes: &mut Writes) {
+        let mut rows = self.memory.shape(merge.out).to_vec();
+        let depth = rows.pop().unwrap_or(0);
+        self.for_each_index(&rows, |this, row| {
+            let sides = merge.sides.map(|(o, lse)| (o, this.real(lse, row)));
+            let sides = sides.iter().filter(|(_, lse)| *lse != f64::NEG_INFINITY);
+            let (top, total) = softmax_terms(sides.clone().map(|(_, lse)| *lse));
+            for d in 0..depth {
+                let at = [row, &[d]].concat();
+                let sum = (sides.clone()).fold(0.0, |sum, &(o, own)| {
+                    sum + (own - top).exp() / total * this.real(o, &at)
+                });
+                this.store_real(writes, merge.out, &at, sum);
+            }
+            if let Some(target) = merge.lse {
+                this.store_real(writes, target, row, top + total.ln());
+            }
+        });
+    }
+
+    /// Whether every read that `value` selects is in range.
+    fn reads_in_range(&mut self, value: Value, seen: &mut HashSet<Value>) -> bool {
+        if !seen.insert(value) {
+            return true;
+        }
+        let program = self.program;
+        let expr = &program.exprs[value];
+        let mut selected = expr.operands().to_vec();
+        let own = match *expr {
+            Expr::Select([condition, a, b]) => {
+                selected = vec![condition, if self.get(condition).bool() { a } else { b }];
+                true
+            }
+            Expr::Binary(op @ (BinaryOp::And | BinaryOp::Or), [a, _])
+                if program.exprs.ty(a) == Type::Bool =>
+            {
+                if self.get(a).bool() == (op == BinaryOp::Or) {
+                    selected.pop();
+                }
+                true
+            }
+            Expr::Load(tensor, _, ref indices) => {
+                let at = self.ints(indices);
+                self.read(tensor, &at).is_some()
+            }
+            Expr::Entry(pattern, [row, column]) => {
+                let pattern = &program.patterns[pattern];
+                (0..pattern.rows().into()).contains(&self.get(row).int())
+                    && (0..pattern.columns().into()).contains(&self.get(column).int())
+            }
+            Expr::Reduce(_, n, [count, term]) => {
+                selected.pop();
+                let shadowed = self.evaluator.var(Var::Counter(n));
+                let all = (0..self.get(count).int().min(SIZE_LIMIT)).all(|index| {
+                    self.evaluator.set_int(Var::Counter(n), index);
+                    self.reads_in_range(term, &mut HashSet::new())
+                });
+                self.evaluator.set(Var::Counter(n), shadowed);
+                all
+            }
+            Expr::Const(_) | Expr::Var(_) | Expr::Unary(..) => true,
+            Expr::Binary(..) | Expr::Search(..) => true,
+        };
+        own && selected.iter().all(|&v| self.reads_in_range(v, seen))
+    }
+
+    /// Visits a shape row by row, with each `Var::Index` set.
+    fn for_each_index(&mut self, shape: &[i64], mut visit: impl FnMut(&mut Self, &[i64])) {
+        if shape.iter().any(|&extent| extent <= 0) {
+            return;
+        }
+        let (mut at, mut changed) = ([0; MAX_RANK], 0);
+        loop {
+            for (axis, &index) in at[..shape.len()].iter().enumerate().skip(changed) {
+                self.evaluator.set_int(Var::Index(axis as u8), index);
+            }
+            visit(self, &at[..shape.len()]);
+            let Some(axis) = (0..shape.len()).rfind(|&axis| at[axis] + 1 < shape[axis]) else {
+                return;
+            };
+            at[axis] += 1;
+            at[axis + 1..].fill(0);
+            changed = axis;
+        }
+    }
+
+    fn get(&mut self, value: Value) -> Scalar {
+        self.evaluator.get(self.program, &self.memory, value)
+    }
+
+    fn ints(&mut self, values: &[Value]) -> Vec<i64> {
+        values.iter().map(|&value| self.get(value).int()).collect()
+    }
+
+    fn read(&mut self, tensor: Tensor, at: &[i64]) -> Option<Scalar> {
+        self.evaluator.read(self.program, &self.memory, tensor, at)
+    }
+
+    fn real(&mut self, tensor: Tensor, at: &[i64]) -> f64 {
+        self.read(tensor, at).map_or(0.0, widen)
+    }
+
+    fn store_real(&mut self, writes: &mut Writes, tensor: Tensor, at: &[i64], value: f64) {
+        self.store(writes, tensor, at, Scalar::Float(value as f32), value);
+    }
+
+    /// Drops a write that is out of range.
+    fn store(&mut self, writes: &mut Writes, tensor: Tensor, at: &[i64], x: Scalar, exact: f64) {
+        let found = (self.evaluator).locate(self.program, &self.memory, tensor, at);
+        if let Some((base, at)) = found {
+            writes.store(base, self.memory.flat(base, &at), x, exact);
+        }
+    }
+}
+
+fn widen(scalar: Scalar) -> f64 {
+    match scalar {
+        Scalar::Float(x) => x.into(),
+        Scalar::Bool(_) | Scalar::Int(_) => scalar.int() as f64,
+    }
+}
+
+/// The largest logit and the sum of `exp(logit - largest)`; `(0, 0)` if every one is `-inf`.
+fn softmax_terms(logits: impl Iterator<Item = f64> + Clone) -> (f64, f64) {
+    let top = logits.clone().fold(f64::NEG_INFINITY, f64::max);
+    let top = if top == f64::NEG_INFINITY { 0.0 } else { top };
+    (
+        top,
+        logits.fold(0.0, |sum, logit| sum + (logit - top).exp()),
+    )
+}

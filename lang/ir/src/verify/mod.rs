@@ -1,0 +1,156 @@
+//! The verifier. Backends and the evaluator may index by whatever it accepts.
+//!
+//! It checks what holds for all sizes. What depends on them, such as whether a view lies within
+//! its base, is left to the program's checks and to the backend's plan.
+
+mod attention;
+mod ops;
+mod plans;
+mod values;
+
+use cranelift_entity::SecondaryMap;
+
+use self::values::Scope;
+use crate::{Check, Compiled, MAX_RANK, Program, SIZE_LIMIT, Tensor, TensorInfo, TensorKind, Type};
+
+type Verdict<T = ()> = Result<T, String>;
+
+/// Fails with a formatted message unless the condition holds.
+macro_rules! ensure {
+    ($condition:expr, $($message:tt)+) => {
+        let holds: bool = $condition;
+        if !holds {
+            return Err(format!($($message)+));
+        }
+    };
+}
+use ensure;
+
+impl Program {
+    /// Checks the invariants of a raw program.
+    pub fn verify(&self) -> Result<(), String> {
+        within(self, Verifier::run(self, false).map(drop))
+    }
+
+    /// Checks the invariants of an optimised program.
+    pub fn verify_optimised(&self) -> Result<(), String> {
+        within(self, Verifier::run(self, true).map(drop))
+    }
+}
+
+impl Compiled {
+    /// Checks the optimised program and its plans.
+    pub fn verify(&self) -> Result<(), String> {
+        let verdict = Verifier::run(&self.program, true).and_then(|mut verifier| {
+            verifier.memory_plan(&self.memory)?;
+            verifier.bindings(self)?;
+            verifier.launch_plan(self)
+        });
+        within(&self.program, verdict)
+    }
+}
+
+fn within(program: &Program, verdict: Verdict) -> Verdict {
+    verdict.map_err(|reason| format!("in program `{}`, {reason}", program.name))
+}
+
+struct Verifier<'a> {
+    program: &'a Program,
+    optimised: bool,
+    /// For each stored tensor that operations mention, the first and the last of them.
+    lifetimes: SecondaryMap<Tensor, Option<(usize, usize)>>,
+    /// The reads of the operation at hand: a tensor, and whether it is at `Var::Index` as it is.
+    reads: Vec<(Tensor, bool)>,
+}
+
+impl<'a> Verifier<'a> {
+    fn run(program: &'a Program, optimised: bool) -> Verdict<Self> {
+        let mut verifier = Verifier {
+            program,
+            optimised,
+            lifetimes: SecondaryMap::new(),
+            reads: Vec::new(),
+        };
+        for (tensor, info) in program.tensors.iter() {
+            let verdict = verifier.declaration(tensor, info);
+            verdict.map_err(|reason| format!("tensor `{}`: {reason}", info.name))?;
+        }
+        verifier.sizes()?;
+        verifier.checks(&program.checks)?;
+        verifier.operations()?;
+        Ok(verifier)
+    }
+
+    fn declaration(&mut self, tensor: Tensor, info: &TensorInfo) -> Verdict {
+        ensure!(info.shape.len() <= MAX_RANK, "it has over {MAX_RANK} axes");
+        for &extent in &info.shape {
+            self.value("an extent", extent, Type::Int, Scope::Sizes)?;
+        }
+        match &info.kind {
+            TensorKind::In | TensorKind::Out | TensorKind::InOut => {
+                let mut earlier = self.program.parameters().take_while(|&(t, _)| t != tensor);
+                let unique = earlier.all(|(_, other)| other.name != info.name);
+                ensure!(unique, "two parameters have this name");
+            }
+            TensorKind::Table(bytes) => {
+                let count = info.shape.iter().try_fold(1, |count: i64, &extent| {
+                    let extent = self.program.exprs.as_int(extent).filter(|&n| n >= 0)?;
+                    count.checked_mul(extent).filter(|&n| n < SIZE_LIMIT)
+                });
+                let length = count.map(|count| count as usize * info.dtype.bytes());
+                ensure!(
+                    length == Some(bytes.len()),
+                    "its bytes do not fill its shape"
+                );
+            }
+            TensorKind::View(view) => {
+                let base = self.info(view.base)?;
+                let acyclic = view.base < tensor || !matches!(base.kind, TensorKind::View(_));
+                ensure!(acyclic, "it is a view of a later view");
+                ensure!(base.dtype == info.dtype, "its type is not its base's");
+                let ranks = view.indices.len() == base.shape.len()
+                    && (view.indices.iter()).all(|index| index.factors.len() == info.shape.len());
+                ensure!(ranks, "its indices have the wrong rank");
+                for index in &view.indices {
+                    self.value("an offset", index.offset, Type::Int, Scope::Sizes)?;
+                }
+            }
+            TensorKind::Temporary | TensorKind::Removed => {}
+        }
+        Ok(())
+    }
+
+    fn sizes(&self) -> Verdict {
+        for size in self.program.sizes.values() {
+            let input = self.info(size.tensor)?;
+            let found = matches!(input.kind, TensorKind::In | TensorKind::InOut)
+                && size.axis < input.shape.len();
+            ensure!(found, "size `{}` is not an axis of an input", size.name);
+        }
+        Ok(())
+    }
+
+    fn checks(&mut self, checks: &[Check]) -> Verdict {
+        for check in checks {
+            self.value("a check", check.condition, Type::Bool, Scope::Launch)?;
+            for &operand in &check.operands {
+                self.value("a check's operand", operand, Type::Int, Scope::Launch)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn info(&self, tensor: Tensor) -> Verdict<&'a TensorInfo> {
+        let found = self.program.tensors.get(tensor);
+        found.ok_or_else(|| format!("there is no tensor {tensor}"))
+    }
+
+    /// A tensor whose elements are somewhere.
+    fn stored(&self, tensor: Tensor) -> Verdict<&'a TensorInfo> {
+        let info = self.info(tensor)?;
+        let removed =
+            self.program.tensors[self.program.storage(tensor)].kind == TensorKind::Removed;
+        ensure!(!removed, "`{}` has been removed", info.name);
+        Ok(info)
+    }
+}

@@ -1,0 +1,126 @@
+//! Verifying operations, and the order of their reads and writes.
+
+use super::{Scope, Verdict, Verifier, ensure};
+use crate::{DType, MAX_RANK, Map, Merge, Op, Scatter, Tensor, TensorInfo, TensorKind, Type};
+
+impl<'a> Verifier<'a> {
+    pub(super) fn operations(&mut self) -> Verdict {
+        for (position, op) in self.program.ops.iter().enumerate() {
+            self.reads.clear();
+            let verdict = match op {
+                Op::Map(map) => self.map(map),
+                Op::Scatter(scatter) => self.scatter(scatter),
+                Op::Attention(attention) => self.attention(attention),
+                Op::Merge(merge) => self.merge(merge),
+            };
+            (verdict.and_then(|()| self.effects(position, op)))
+                .map_err(|reason| format!("operation {position} ({}): {reason}", op.category()))?;
+        }
+        for (tensor, info) in self.program.parameters() {
+            let unwritten = info.kind == TensorKind::Out && self.lifetimes[tensor].is_none();
+            ensure!(!unwritten, "nothing writes `{}`", info.name);
+        }
+        Ok(())
+    }
+
+    fn map(&mut self, map: &Map) -> Verdict {
+        let target = self.stored(map.target)?;
+        let view = matches!(target.kind, TensorKind::View(_));
+        ensure!(!view, "its target is a view");
+        let scope = Scope::indices(target.shape.len(), None);
+        self.value("its value", map.value, target.dtype.ty(), scope)
+    }
+
+    fn scatter(&mut self, scatter: &Scatter) -> Verdict {
+        let target = self.stored(scatter.target)?;
+        let storage = self.program.storage(scatter.target);
+        let inout = self.program.tensors[storage].kind == TensorKind::InOut;
+        ensure!(inout, "its target is not an `inout`");
+        let lowered = storage == scatter.target && scatter.guard.is_some();
+        ensure!(
+            lowered || !self.optimised,
+            "it has a view as its target, or no guard"
+        );
+        let ranks = scatter.shape.len() <= MAX_RANK && scatter.position.len() == target.shape.len();
+        ensure!(ranks, "its shape or its position has the wrong rank");
+        let scope = Scope::indices(scatter.shape.len(), None);
+        for &extent in &scatter.shape {
+            self.value("an extent", extent, Type::Int, Scope::Sizes)?;
+        }
+        for &index in &scatter.position {
+            self.value("its position", index, Type::Int, scope)?;
+        }
+        if let Some(guard) = scatter.guard {
+            self.value("its guard", guard, Type::Bool, scope)?;
+        }
+        self.value("its value", scatter.value, target.dtype.ty(), scope)
+    }
+
+    fn merge(&mut self, merge: &Merge) -> Verdict {
+        ensure!(!self.optimised, "an optimised program has none");
+        let rank = self.stored(merge.out)?.shape.len();
+        ensure!(rank > 0, "its result has no axis");
+        let is_float = |dtype: DType| dtype.ty() == Type::Float;
+        self.operand(merge.out, rank, is_float)?;
+        if let Some(lse) = merge.lse {
+            self.operand(lse, rank - 1, is_float)?;
+        }
+        for (result, lse) in merge.sides {
+            self.operand(result, rank, is_float)?;
+            self.operand(lse, rank - 1, is_float)?;
+            self.reads.extend([(result, false), (lse, false)]);
+        }
+        Ok(())
+    }
+
+    pub(super) fn operand(
+        &self,
+        tensor: Tensor,
+        rank: usize,
+        accepts: impl Fn(DType) -> bool,
+    ) -> Verdict<&'a TensorInfo> {
+        let info = self.stored(tensor)?;
+        ensure!(
+            info.shape.len() == rank,
+            "`{}` needs {rank} axes",
+            info.name
+        );
+        ensure!(
+            accepts(info.dtype),
+            "`{}` cannot be {}",
+            info.name,
+            info.dtype
+        );
+        Ok(info)
+    }
+
+    fn effects(&mut self, position: usize, op: &Op) -> Verdict {
+        let program = self.program;
+        let targets: Vec<_> = op.targets().iter().map(|&t| program.storage(t)).collect();
+        for &(tensor, in_place) in &self.reads {
+            let storage = program.storage(tensor);
+            let TensorInfo { name, kind, .. } = &program.tensors[storage];
+            let starts_unwritten = matches!(kind, TensorKind::Temporary | TensorKind::Out);
+            let lifetime = &mut self.lifetimes[storage];
+            ensure!(
+                lifetime.is_some() || !starts_unwritten,
+                "it reads `{name}` before anything writes it"
+            );
+            lifetime.get_or_insert((position, position)).1 = position;
+            let harmless = in_place && matches!(op, Op::Map(_));
+            let races = self.optimised && targets.contains(&storage) && !harmless;
+            ensure!(!races, "it reads `{name}`, which it writes");
+        }
+        for (number, &target) in targets.iter().enumerate() {
+            let TensorInfo { name, kind, .. } = &program.tensors[target];
+            let read_only = matches!(kind, TensorKind::In | TensorKind::Table(_));
+            ensure!(!read_only, "it writes `{name}`, which is read-only");
+            ensure!(
+                !targets[..number].contains(&target),
+                "it writes `{name}` twice"
+            );
+            self.lifetimes[target].get_or_insert((position, position)).1 = position;
+        }
+        Ok(())
+    }
+}
