@@ -1,0 +1,211 @@
+//! Removes what backends do not take: merges, implicit scatter guards, and most uses of views.
+
+use std::collections::HashMap;
+
+use attnc_ir::{Affine, Attention, BinaryOp, Expr, Keys, Map, Merge, Op, Program, Queries, ReduceOp};
+use attnc_ir::{Tensor, TensorKind, Type, UnaryOp, Value, View};
+
+use super::algebra::Algebra;
+use super::{Notes, copy, in_shape, indices, shape, temporary_like};
+
+pub(super) fn legalise(program: &mut Program, notes: &mut Notes) {
+    let mut ops = Vec::new();
+    for op in std::mem::take(&mut program.ops) {
+        match op {
+            Op::Map(_) => ops.push(op),
+            Op::Scatter(mut scatter) => {
+                let reads = reads_in_range(program, &scatter.position);
+                let place = locate(program, scatter.target, scatter.position);
+                scatter.guard = Some(program.exprs.and(reads, place.within_views));
+                (scatter.target, scatter.position) = (place.tensor, place.indices);
+                ops.push(Op::Scatter(scatter));
+            }
+            Op::Attention(mut attention) => {
+                settle_operands(program, &mut attention, &mut ops, notes);
+                ops.push(Op::Attention(attention));
+            }
+            Op::Merge(merge) => lower_merge(program, &merge, &mut ops),
+        }
+    }
+    for value in ops.iter_mut().flat_map(Op::values_mut) {
+        *value = inline_views(program, *value);
+    }
+    program.ops = ops;
+}
+
+/// Where an element is stored.
+struct Place {
+    tensor: Tensor,
+    indices: Vec<Value>,
+    /// Whether the element lies within each view on the way.
+    within_views: Value,
+}
+
+fn locate(program: &mut Program, mut tensor: Tensor, mut indices: Vec<Value>) -> Place {
+    let mut within_views = program.exprs.bool(true);
+    while let TensorKind::View(view) = program.tensors[tensor].kind.clone() {
+        let within = in_shape(program, tensor, &indices);
+        let exprs = &mut program.exprs;
+        within_views = exprs.and(within_views, within);
+        let apply = |affine: &Affine| {
+            let terms = affine.factors.iter().zip(&indices).filter(|term| *term.0 != 0);
+            terms.fold(affine.offset, |sum, (&factor, &index)| {
+                let term = exprs.with_int(BinaryOp::Mul, index, factor);
+                exprs.add(sum, term)
+            })
+        };
+        (tensor, indices) = (view.base, view.indices.iter().map(apply).collect());
+    }
+    Place { tensor, indices, within_views }
+}
+
+/// Whether an element exists, in the tensor that stores it and in each view on the way.
+fn exists(program: &mut Program, tensor: Tensor, indices: Vec<Value>) -> Value {
+    let place = locate(program, tensor, indices);
+    let stored = in_shape(program, place.tensor, &place.indices);
+    program.exprs.and(place.within_views, stored)
+}
+
+fn inline_views(program: &mut Program, root: Value) -> Value {
+    Algebra::new(program).rewrite(root, |algebra, expr| {
+        let program = &mut *algebra.program;
+        let Expr::Load(tensor, dtype, indices) = expr else {
+            return program.exprs.fold(expr);
+        };
+        let place = locate(program, tensor, indices);
+        let (read, zero) = (program.load(place.tensor, place.indices), program.exprs.constant(dtype.ty().zero()));
+        program.exprs.select(place.within_views, read, zero)
+    })
+}
+
+/// Whether every read that evaluating `roots` selects is in range.
+fn reads_in_range(program: &mut Program, roots: &[Value]) -> Value {
+    let always = program.exprs.bool(true);
+    let mut found: HashMap<Value, Value> = HashMap::new();
+    for value in program.exprs.reachable(roots.iter().copied()) {
+        let expr = program.exprs[value].clone();
+        let logical = program.exprs.ty(value) == Type::Bool;
+        let exprs = &mut program.exprs;
+        // The operands that are always evaluated, and the condition on the rest.
+        let (evaluated, own) = match expr {
+            Expr::Select([condition, a, b]) => (1, choose(exprs, condition, found[&a], found[&b])),
+            Expr::Binary(BinaryOp::And, [a, b]) if logical => (1, choose(exprs, a, found[&b], always)),
+            Expr::Binary(BinaryOp::Or, [a, b]) if logical => (1, choose(exprs, a, always, found[&b])),
+            Expr::Reduce(_, _, [_, term]) if found[&term] == always => (1, always),
+            Expr::Reduce(_, n, [count, term]) => {
+                let (zero, one) = (exprs.int(0), exprs.int(1));
+                let stray = exprs.select(found[&term], zero, one);
+                let strays = exprs.intern(Expr::Reduce(ReduceOp::Sum, n, [count, stray]));
+                (1, exprs.equal(strays, zero))
+            }
+            Expr::Load(tensor, _, ref indices) => (indices.len(), exists(program, tensor, indices.clone())),
+            Expr::Entry(pattern, [row, column]) => {
+                let data = &program.patterns[pattern];
+                let (rows, columns) = (exprs.int(data.rows().into()), exprs.int(data.columns().into()));
+                let (row, column) = (exprs.in_range(row, rows), exprs.in_range(column, columns));
+                (2, exprs.and(row, column))
+            }
+            Expr::Const(_) | Expr::Var(_) | Expr::Unary(..) | Expr::Binary(..) | Expr::Search(..) => (expr.operands().len(), always),
+        };
+        let operands = expr.operands()[..evaluated].iter();
+        let all = operands.fold(own, |all, operand| program.exprs.and(found[operand], all));
+        found.insert(value, all);
+    }
+    roots.iter().fold(always, |all, root| program.exprs.and(all, found[root]))
+}
+
+fn choose(exprs: &mut attnc_ir::Exprs, condition: Value, a: Value, b: Value) -> Value {
+    if a == b { a } else { exprs.select(condition, a, b) }
+}
+
+/// Leaves attention only the views that are plain strided tensors, and copies the others.
+fn settle_operands(program: &mut Program, attention: &mut Attention, ops: &mut Vec<Op>, notes: &mut Notes) {
+    let Attention { q, k, v, queries, keys, .. } = attention;
+    let mut metadata = match queries {
+        Queries::Dense { len } => Vec::from_iter(len),
+        Queries::Packed { offsets } => vec![offsets],
+    };
+    match keys {
+        Keys::Dense { len } => metadata.extend(len),
+        Keys::Packed { offsets } => metadata.push(offsets),
+        Keys::Paged { table, len } => metadata.extend([table].into_iter().chain(len)),
+    }
+    let operands = [q, k, v].map(|tensor| (tensor, true));
+    let mut copies = HashMap::new();
+    for (tensor, may_be_view) in operands.into_iter().chain(metadata.into_iter().map(|tensor| (tensor, false))) {
+        if program.storage(*tensor) == *tensor {
+            continue;
+        }
+        if may_be_view && let Some(view) = strided(program, *tensor) {
+            program.tensors[*tensor].kind = TensorKind::View(view);
+            continue;
+        }
+        *tensor = *copies.entry(*tensor).or_insert_with(|| {
+            let stored = temporary_like(program, *tensor, "copy");
+            notes.push(format!("view `{}` is copied, because attention cannot read it in place", program.tensors[*tensor].name));
+            ops.push(copy(program, stored, *tensor));
+            stored
+        });
+    }
+}
+
+/// The view directly on its storage, if it provably meets the invariants of an attention operand.
+fn strided(program: &mut Program, tensor: Tensor) -> Option<View> {
+    let shape = shape(program, tensor);
+    let at = indices(program, shape.len());
+    let within = exists(program, tensor, at.clone());
+    if !Algebra::over(program, &shape).proves(within) {
+        return None;
+    }
+    let place = locate(program, tensor, at.clone());
+    let mut algebra = Algebra::new(program);
+    let mut affine = |&index: &Value| {
+        let index = algebra.simplify(index);
+        let (steps, offset) = algebra.form(index).split(|atom, _| at.contains(&atom));
+        let factor = |axis: &Value| steps.terms.iter().find(|term| term.0 == *axis).map_or(0, |term| term.1);
+        let offset = algebra.build(&offset);
+        let fixed = algebra.program.exprs.captures(offset).within(attnc_ir::Captures::LAUNCH);
+        fixed.then(|| Affine { offset, factors: at.iter().map(factor).collect() })
+    };
+    let indices: Vec<Affine> = place.indices.iter().map(&mut affine).collect::<Option<_>>()?;
+    let (last, leading) = indices.split_last()?;
+    let plain = program.exprs.as_int(last.offset).is_some()
+        && last.factors.last() == Some(&1)
+        && leading.iter().all(|index| index.factors.last() == Some(&0))
+        && indices.iter().flat_map(|index| &index.factors).all(|&factor| factor >= 0);
+    plain.then_some(View { base: place.tensor, indices })
+}
+
+fn lower_merge(program: &mut Program, merge: &Merge, ops: &mut Vec<Op>) {
+    let at = indices(program, program.tensors[merge.out].shape.len());
+    let row = &at[..at.len() - 1];
+    let elements = merge.sides.map(|side| program.load(side.0, at.clone()));
+    let logs = merge.sides.map(|side| program.load(side.1, row.to_vec()));
+    let e = &mut program.exprs;
+    let (zero, nothing) = (e.float(0.0), e.float(f32::NEG_INFINITY));
+    let top = e.max(logs[0], logs[1]);
+    let empty = logs.map(|log| e.equal(log, nothing));
+    let weights = logs.map(|log| {
+        let below = e.sub(log, top);
+        e.unary(UnaryOp::Exp, below)
+    });
+    let total = e.add(weights[0], weights[1]);
+    let parts = [0, 1].map(|side| {
+        let share = e.div(weights[side], total);
+        let part = e.mul(elements[side], share);
+        e.select(empty[side], zero, part)
+    });
+    let out = Op::Map(Map { target: merge.out, value: e.add(parts[0], parts[1]) });
+    let Some(lse) = merge.lse else {
+        return ops.push(out);
+    };
+    let (log, neither) = (e.unary(UnaryOp::Log, total), e.and(empty[0], empty[1]));
+    let log = e.add(top, log);
+    let value = e.select(neither, nothing, log);
+    if merge.sides.iter().any(|side| program.storage(side.1) == merge.out) {
+        let target = temporary_like(program, lse, "staged");
+        ops.extend([Op::Map(Map { target, value }), out, copy(program, lse, target)]);
+    } else {
+        ops.extend([out, Op::Map(Map { target: lse, value })]);
+    }
+}
