@@ -31,7 +31,12 @@ impl<'p> Algebra<'p> {
     /// Assumes only the `where` bounds.
     pub fn new(program: &'p mut Program) -> Self {
         let ranges = Ranges::new(program);
-        Algebra { program, ranges, limits: Vec::new(), forms: HashMap::new() }
+        Algebra {
+            program,
+            ranges,
+            limits: Vec::new(),
+            forms: HashMap::new(),
+        }
     }
 
     /// Assumes that each `Var::Index` is within `shape`.
@@ -59,7 +64,11 @@ impl<'p> Algebra<'p> {
     }
 
     /// Rebuilds `root` from its leaves up; `rule` gets each node with its operands rewritten.
-    pub fn rewrite(&mut self, root: Value, mut rule: impl FnMut(&mut Self, Expr) -> Value) -> Value {
+    pub fn rewrite(
+        &mut self,
+        root: Value,
+        mut rule: impl FnMut(&mut Self, Expr) -> Value,
+    ) -> Value {
         let mut done = HashMap::new();
         for value in self.program.exprs.reachable([root]) {
             let mut expr = self.expr(value);
@@ -110,7 +119,11 @@ impl<'p> Algebra<'p> {
     }
 
     pub fn load(&mut self, tensor: Tensor, indices: Vec<Value>) -> Value {
-        self.fold(Expr::Load(tensor, self.program.tensors[tensor].dtype, indices))
+        self.fold(Expr::Load(
+            tensor,
+            self.program.tensors[tensor].dtype,
+            indices,
+        ))
     }
 
     pub fn var(&mut self, var: Var) -> Value {
@@ -154,7 +167,11 @@ impl<'p> Algebra<'p> {
     pub fn exact(&mut self, value: Value) -> Linear {
         let form = self.form(value);
         // Small factors let two such sums be subtracted exactly.
-        if form.is_below(1 << 62) && self.fits(&form) { form } else { Linear::atom(value) }
+        if form.is_below(1 << 62) && self.fits(&form) {
+            form
+        } else {
+            Linear::atom(value)
+        }
     }
 
     /// Whether a sum stays within 64 bits.
@@ -170,7 +187,9 @@ impl<'p> Algebra<'p> {
     fn rule(&mut self, value: Value) -> Option<Value> {
         use BinaryOp::*;
         match self.expr(value) {
-            Expr::Unary(UnaryOp::Neg, _) | Expr::Binary(Add | Sub | Mul, _) if self.ty(value) == Type::Int => {
+            Expr::Unary(UnaryOp::Neg, _) | Expr::Binary(Add | Sub | Mul, _)
+                if self.ty(value) == Type::Int =>
+            {
                 let form = self.form(value);
                 Some(self.build(&form))
             }
@@ -204,10 +223,13 @@ impl<'p> Algebra<'p> {
             (UnaryOp::Abs, _) if integer && self.range(x).low >= 0 => Some(x),
             (UnaryOp::Abs, _) if integer && self.range(x).high <= 0 => Some(self.neg(x)),
             (UnaryOp::Round(DType::F32 | DType::Bool), _) => Some(x),
-            (UnaryOp::Round(dtype), _) if integer => self.range(x).within(Range::of(dtype)).then_some(x),
-            (UnaryOp::Round(dtype), Expr::Unary(UnaryOp::Round(held), _) | Expr::Load(_, held, _)) => {
-                (dtype == held).then_some(x)
+            (UnaryOp::Round(dtype), _) if integer => {
+                self.range(x).within(Range::of(dtype)).then_some(x)
             }
+            (
+                UnaryOp::Round(dtype),
+                Expr::Unary(UnaryOp::Round(held), _) | Expr::Load(_, held, _),
+            ) => (dtype == held).then_some(x),
             _ => None,
         }
     }
@@ -222,7 +244,10 @@ impl<'p> Algebra<'p> {
             _ => return None,
         }
         let difference = self.exact(a).plus(-1, &self.exact(b));
-        let (low, high) = (-self.highest(&difference.times(-1)), self.highest(&difference));
+        let (low, high) = (
+            -self.highest(&difference.times(-1)),
+            self.highest(&difference),
+        );
         let absorbs = |outer: Expr, inner| matches!(outer, Expr::Binary(same, pair) if same == op && pair.contains(&inner));
         let truth = match op {
             Min if high <= 0 || absorbs(self.expr(a), b) => return Some(a),
@@ -241,7 +266,9 @@ impl<'p> Algebra<'p> {
     /// Takes whole multiples of the divisor out of the dividend.
     fn division_rule(&mut self, op: BinaryOp, x: Value, divisor: i64) -> Option<Value> {
         if let (BinaryOp::Div, Expr::Binary(BinaryOp::Div, [inner, first])) = (op, self.expr(x))
-            && let Some(product @ 1..) = self.as_int(first).and_then(|first| first.checked_mul(divisor))
+            && let Some(product @ 1..) = self
+                .as_int(first)
+                .and_then(|first| first.checked_mul(divisor))
         {
             return Some(self.with_int(op, inner, product));
         }
@@ -256,7 +283,9 @@ impl<'p> Algebra<'p> {
         }
         let rest = self.build(&rest);
         let part = match op {
-            BinaryOp::Rem if first == last => return Some(self.with_int(BinaryOp::Sub, rest, first.wrapping_mul(divisor))),
+            BinaryOp::Rem if first == last => {
+                return Some(self.with_int(BinaryOp::Sub, rest, first.wrapping_mul(divisor)));
+            }
             BinaryOp::Div if first == last => self.int(first),
             _ => self.program.exprs.with_int(op, rest, divisor),
         };
@@ -287,7 +316,10 @@ impl<'p> Algebra<'p> {
         if !matches!(info.kind, TensorKind::Table(_)) {
             return None;
         }
-        let at: Vec<i64> = indices.iter().map(|&index| self.as_int(index)).collect::<Option<_>>()?;
+        let at: Vec<i64> = indices
+            .iter()
+            .map(|&index| self.as_int(index))
+            .collect::<Option<_>>()?;
         let entry = Evaluator::default().read(self.program, &SizesOnly(&[]), tensor, &at);
         let entry = entry.unwrap_or(info.dtype.ty().zero());
         Some(self.program.exprs.constant(entry))
@@ -310,7 +342,11 @@ impl<'p> Algebra<'p> {
             },
             _ => Linear::atom(value),
         };
-        let form = if form.terms.len() > MAX_TERMS { Linear::atom(value) } else { form };
+        let form = if form.terms.len() > MAX_TERMS {
+            Linear::atom(value)
+        } else {
+            form
+        };
         self.forms.insert(value, form.clone());
         form
     }
@@ -341,7 +377,10 @@ impl<'p> Algebra<'p> {
         let mut raised = form.clone();
         for &(atom, factor) in form.terms.iter().filter(|term| term.1 > 0) {
             if let Some(&(_, extent)) = self.limits.iter().find(|limit| limit.0 == atom) {
-                let slack = self.exact(extent).plus(-1, &Linear::constant(1)).plus(-1, &Linear::atom(atom));
+                let slack = self
+                    .exact(extent)
+                    .plus(-1, &Linear::constant(1))
+                    .plus(-1, &Linear::atom(atom));
                 if slack.is_below(SMALL) {
                     raised = raised.plus(factor, &slack);
                 }

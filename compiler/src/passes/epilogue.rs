@@ -22,24 +22,38 @@ pub(super) fn fuse_epilogues(program: &mut Program, notes: &mut Notes) {
 }
 
 fn fuse(program: &mut Program, graph: &Graph, at: usize, notes: &mut Notes) -> Option<()> {
-    let Op::Attention(attention) = program.ops[at].clone() else { return None };
+    let Op::Attention(attention) = program.ops[at].clone() else {
+        return None;
+    };
     let result = attention.out;
-    let [reader] = graph.readers(at, result)[..] else { return None };
+    let [reader] = graph.readers(at, result)[..] else {
+        return None;
+    };
     if program.tensors[result].kind != TensorKind::Temporary || attention.epilogue.is_some() {
         return None;
     }
-    let Op::Map(consumer) = program.ops[reader].clone() else { return None };
+    let Op::Map(consumer) = program.ops[reader].clone() else {
+        return None;
+    };
     // One of the two moves to the other's place, past whatever lies between them.
     let between = &program.ops[at + 1..reader];
-    let movable = |moved: usize| between.iter().all(|op| commute(program, op, &program.ops[moved]));
-    let (kept, dropped) = [(at, reader), (reader, at)].into_iter().find(|pair| movable(pair.1))?;
+    let movable = |moved: usize| {
+        between
+            .iter()
+            .all(|op| commute(program, op, &program.ops[moved]))
+    };
+    let (kept, dropped) = [(at, reader), (reader, at)]
+        .into_iter()
+        .find(|pair| movable(pair.1))?;
     let mut op = Op::Attention(Box::new(with_epilogue(program, *attention, &consumer)?));
     simplify_op(program, &mut op);
     if reads_its_target(program, &op) {
         return None;
     }
     let [from, into] = [consumer.target, result].map(|tensor| &program.tensors[tensor].name);
-    notes.push(format!("the closure into `{from}` is fused into the attention that gives `{into}`"));
+    notes.push(format!(
+        "the closure into `{from}` is fused into the attention that gives `{into}`"
+    ));
     program.ops[kept] = op;
     program.ops.remove(dropped);
     Some(())
@@ -49,43 +63,67 @@ fn fuse(program: &mut Program, graph: &Graph, at: usize, notes: &mut Notes) -> O
 fn commute(program: &Program, a: &Op, b: &Op) -> bool {
     [(a, b), (b, a)].into_iter().all(|(writer, other)| {
         let (read, written) = (reads(program, other), writes(program, other));
-        writes(program, writer).iter().all(|tensor| !read.contains(tensor) && !written.contains(tensor))
+        writes(program, writer)
+            .iter()
+            .all(|tensor| !read.contains(tensor) && !written.contains(tensor))
     })
 }
 
-fn with_epilogue(program: &mut Program, mut attention: Attention, consumer: &Map) -> Option<Attention> {
+fn with_epilogue(
+    program: &mut Program,
+    mut attention: Attention,
+    consumer: &Map,
+) -> Option<Attention> {
     let nodes = program.exprs.reachable([consumer.value]);
-    let reduces = nodes.iter().any(|&node| matches!(program.exprs[node], Expr::Reduce(..)));
-    if reduces || program.exprs.ty(consumer.value) != Type::Float || attention.lse == Some(consumer.target) {
+    let reduces = nodes
+        .iter()
+        .any(|&node| matches!(program.exprs[node], Expr::Reduce(..)));
+    if reduces
+        || program.exprs.ty(consumer.value) != Type::Float
+        || attention.lse == Some(consumer.target)
+    {
         return None;
     }
     let result = attention.out;
-    let uses: Vec<_> = loads(program, [consumer.value]).filter(|load| load.0 == result).collect();
+    let uses: Vec<_> = loads(program, [consumer.value])
+        .filter(|load| load.0 == result)
+        .collect();
     let [(_, at)] = uses[..] else { return None };
     let at = at.to_vec();
     let axes = matching_axes(program, result, consumer.target, &at)?;
-    attention.epilogue = Some(program.exprs.rewrite(consumer.value, |exprs, expr| match expr {
-        Expr::Load(tensor, dtype, _) if tensor == result => {
-            let computed = exprs.var(Var::Result);
-            exprs.unary(UnaryOp::Round(dtype), computed)
-        }
-        Expr::Var(Var::Index(axis)) => match axes[usize::from(axis)] {
-            Some(own) => exprs.var(Var::Index(own as u8)),
-            None => exprs.int(0),
-        },
-        _ => exprs.fold(expr),
-    }));
+    attention.epilogue = Some(
+        program
+            .exprs
+            .rewrite(consumer.value, |exprs, expr| match expr {
+                Expr::Load(tensor, dtype, _) if tensor == result => {
+                    let computed = exprs.var(Var::Result);
+                    exprs.unary(UnaryOp::Round(dtype), computed)
+                }
+                Expr::Var(Var::Index(axis)) => match axes[usize::from(axis)] {
+                    Some(own) => exprs.var(Var::Index(own as u8)),
+                    None => exprs.int(0),
+                },
+                _ => exprs.fold(expr),
+            }),
+    );
     attention.out = seen_as(program, consumer.target, result, &axes);
     Some(attention)
 }
 
 /// For each axis of `target`, the result's axis that runs with it, or `None` for a unit axis; but
 /// only if reading the result `at` these indices pairs the two tensors' elements one to one.
-fn matching_axes(program: &mut Program, result: Tensor, target: Tensor, at: &[Value]) -> Option<Vec<Option<usize>>> {
+fn matching_axes(
+    program: &mut Program,
+    result: Tensor,
+    target: Tensor,
+    at: &[Value],
+) -> Option<Vec<Option<usize>>> {
     let mut algebra = Algebra::new(program);
     let [from, to] = [result, target].map(|tensor| {
         let extents = shape(algebra.program, tensor).into_iter();
-        extents.map(|extent| algebra.simplify(extent)).collect::<Vec<_>>()
+        extents
+            .map(|extent| algebra.simplify(extent))
+            .collect::<Vec<_>>()
     });
     let (zero, one) = (algebra.int(0), algebra.int(1));
     let mut axes = vec![None; to.len()];
@@ -100,21 +138,40 @@ fn matching_axes(program: &mut Program, result: Tensor, target: Tensor, at: &[Va
             return None;
         }
     }
-    let covered = axes.iter().zip(&to).all(|(own, &extent)| own.is_some() || extent == one);
+    let covered = axes
+        .iter()
+        .zip(&to)
+        .all(|(own, &extent)| own.is_some() || extent == one);
     (covered && axes.last() == Some(&Some(at.len() - 1))).then_some(axes)
 }
 
 /// `target` with the axes of `result`.
-fn seen_as(program: &mut Program, target: Tensor, result: Tensor, axes: &[Option<usize>]) -> Tensor {
+fn seen_as(
+    program: &mut Program,
+    target: Tensor,
+    result: Tensor,
+    axes: &[Option<usize>],
+) -> Tensor {
     let shape = shape(program, result);
     let rank = shape.len();
     if axes.iter().copied().eq((0..rank).map(Some)) {
         return target;
     }
     let offset = program.exprs.int(0);
-    let affine = |&own: &Option<usize>| Affine { offset, factors: (0..rank).map(|axis| (own == Some(axis)).into()).collect() };
-    let view = View { base: target, indices: axes.iter().map(affine).collect() };
+    let affine = |&own: &Option<usize>| Affine {
+        offset,
+        factors: (0..rank).map(|axis| (own == Some(axis)).into()).collect(),
+    };
+    let view = View {
+        base: target,
+        indices: axes.iter().map(affine).collect(),
+    };
     let TensorInfo { name, dtype, .. } = &program.tensors[target];
-    let info = TensorInfo { name: format!("{name}.view"), dtype: *dtype, shape, kind: TensorKind::View(view) };
+    let info = TensorInfo {
+        name: format!("{name}.view"),
+        dtype: *dtype,
+        shape,
+        kind: TensorKind::View(view),
+    };
     program.tensors.push(info)
 }

@@ -1,6 +1,8 @@
 //! Computes a closure where its one consumer reads it, which saves storing it and reading it back.
 
-use attnc_ir::{BinaryOp, Captures, Expr, MAX_DEPTH, Map, Op, Program, TensorKind, UnaryOp, Value, Var};
+use attnc_ir::{
+    BinaryOp, Captures, Expr, MAX_DEPTH, Map, Op, Program, TensorKind, UnaryOp, Value, Var,
+};
 
 use super::algebra::Algebra;
 use super::graph::{Graph, loads, reads, roots, writes};
@@ -20,19 +22,29 @@ pub(super) fn fuse_closures(program: &mut Program, notes: &mut Notes) {
     let graph = Graph::new(program);
     let mut fused = vec![false; program.ops.len()];
     for (at, fused) in fused.iter_mut().enumerate() {
-        let Op::Map(producer) = program.ops[at].clone() else { continue };
-        let [reader] = graph.readers(at, producer.target)[..] else { continue };
+        let Op::Map(producer) = program.ops[at].clone() else {
+            continue;
+        };
+        let [reader] = graph.readers(at, producer.target)[..] else {
+            continue;
+        };
         if program.tensors[producer.target].kind != TensorKind::Temporary {
             continue;
         }
         let read = reads(program, &program.ops[at]);
-        let mut overwritten = program.ops[at..reader].iter().flat_map(|op| writes(program, op));
+        let mut overwritten = program.ops[at..reader]
+            .iter()
+            .flat_map(|op| writes(program, op));
         if overwritten.any(|tensor| read.contains(&tensor)) {
             continue;
         }
         if let Some(op) = inline(program, &producer, program.ops[reader].clone()) {
-            let [from, into] = [producer.target, op.targets()[0]].map(|tensor| &program.tensors[tensor].name);
-            notes.push(format!("`{from}` is fused into the {} into `{into}`", op.category()));
+            let [from, into] =
+                [producer.target, op.targets()[0]].map(|tensor| &program.tensors[tensor].name);
+            notes.push(format!(
+                "`{from}` is fused into the {} into `{into}`",
+                op.category()
+            ));
             (program.ops[reader], *fused) = (op, true);
         }
     }
@@ -53,18 +65,25 @@ fn inline(program: &mut Program, producer: &Map, mut consumer: Op) -> Option<Op>
     if uses.len() > MAX_COPIES || uses.iter().flatten().any(counted) {
         return None;
     }
-    if is_heavy(program, producer.value) && !matches!(&uses[..], [at] if reads_each_once(program, &domain, at)) {
+    if is_heavy(program, producer.value)
+        && !matches!(&uses[..], [at] if reads_each_once(program, &domain, at))
+    {
         return None;
     }
     for value in consumer.values_mut() {
         *value = Algebra::new(program).rewrite(*value, |algebra, expr| match expr {
-            Expr::Load(tensor, _, at) if tensor == producer.target => element(algebra.program, producer, &at),
+            Expr::Load(tensor, _, at) if tensor == producer.target => {
+                element(algebra.program, producer, &at)
+            }
             _ => algebra.program.exprs.fold(expr),
         });
     }
     simplify_op(program, &mut consumer);
     let nodes = program.exprs.reachable(roots(&consumer));
-    let small = nodes.len() < MAX_NODES && nodes.iter().all(|&node| program.exprs.depth(node) < MAX_DEPTH / 2);
+    let small = nodes.len() < MAX_NODES
+        && nodes
+            .iter()
+            .all(|&node| program.exprs.depth(node) < MAX_DEPTH / 2);
     (small && !reads_its_target(program, &consumer)).then_some(consumer)
 }
 
@@ -75,7 +94,10 @@ fn element(program: &mut Program, producer: &Map, at: &[Value]) -> Value {
     let exprs = &mut program.exprs;
     let replacements: Vec<_> = (0..).map(Var::Index).zip(at.iter().copied()).collect();
     let value = exprs.substitute(producer.value, &replacements);
-    let (stored, zero) = (exprs.unary(UnaryOp::Round(dtype), value), exprs.constant(dtype.ty().zero()));
+    let (stored, zero) = (
+        exprs.unary(UnaryOp::Round(dtype), value),
+        exprs.constant(dtype.ty().zero()),
+    );
     exprs.select(within, stored, zero)
 }
 
@@ -100,11 +122,21 @@ fn reads_each_once(program: &mut Program, domain: &[Value], at: &[Value]) -> boo
     let mut algebra = Algebra::new(program);
     domain.iter().enumerate().all(|(axis, &extent)| {
         let index = algebra.var(Var::Index(axis as u8));
-        let along = if axis + 1 == domain.len() { at.len().saturating_sub(1) } else { 0 };
+        let along = if axis + 1 == domain.len() {
+            at.len().saturating_sub(1)
+        } else {
+            0
+        };
         algebra.range(extent).high <= 1
             || at[along..].iter().any(|&read| {
                 let rest = algebra.form(read).split(|atom, _| atom == index);
-                let fixed = |term: &(Value, i64)| !algebra.program.exprs.captures(term.0).intersects(Captures::INDICES);
+                let fixed = |term: &(Value, i64)| {
+                    !algebra
+                        .program
+                        .exprs
+                        .captures(term.0)
+                        .intersects(Captures::INDICES)
+                };
                 !rest.0.terms.is_empty() && rest.1.terms.iter().all(fixed)
             })
     })

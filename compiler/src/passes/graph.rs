@@ -40,13 +40,19 @@ impl Graph {
     /// The operations that read what operation `writer` left in `tensor`.
     pub fn readers(&self, writer: usize, tensor: Tensor) -> Vec<usize> {
         let edges = self.0.edges(NodeIndex::new(writer));
-        edges.filter(|edge| *edge.weight() == tensor).map(|edge| edge.target().index()).collect()
+        edges
+            .filter(|edge| *edge.weight() == tensor)
+            .map(|edge| edge.target().index())
+            .collect()
     }
 
     /// The operations that an output depends on.
     fn live(&self) -> BTreeSet<usize> {
         let (backwards, caller) = (Reversed(&self.0), NodeIndex::new(self.0.node_count() - 1));
-        Dfs::new(backwards, caller).iter(backwards).map(NodeIndex::index).collect()
+        Dfs::new(backwards, caller)
+            .iter(backwards)
+            .map(NodeIndex::index)
+            .collect()
     }
 }
 
@@ -57,14 +63,24 @@ pub(super) fn prune(program: &mut Program, notes: &mut Notes) {
     for (at, mut op) in std::mem::take(&mut program.ops).into_iter().enumerate() {
         let name = |tensor: Tensor| &program.tensors[tensor].name;
         if !live.contains(&at) {
-            notes.push(format!("the {} into `{}` is removed, because no output needs it", op.category(), name(op.targets()[0])));
+            notes.push(format!(
+                "the {} into `{}` is removed, because no output needs it",
+                op.category(),
+                name(op.targets()[0])
+            ));
             continue;
         }
         if let Op::Attention(attention) = &mut op
             && let Some(lse) = attention.lse
-            && !graph.readers(at, lse).iter().any(|reader| live.contains(reader))
+            && !graph
+                .readers(at, lse)
+                .iter()
+                .any(|reader| live.contains(reader))
         {
-            notes.push(format!("`{}` is not stored, because no output needs it", name(lse)));
+            notes.push(format!(
+                "`{}` is not stored, because no output needs it",
+                name(lse)
+            ));
             attention.lse = None;
         }
         program.ops.push(op);
@@ -92,21 +108,33 @@ pub(crate) fn reads(program: &Program, op: &Op) -> BTreeSet<Tensor> {
         Expr::Load(tensor, ..) | Expr::Search(tensor, _) => Some(tensor),
         _ => None,
     });
-    read.chain(operands(op)).map(|tensor| program.storage(tensor)).collect()
+    read.chain(operands(op))
+        .map(|tensor| program.storage(tensor))
+        .collect()
 }
 
 /// The stored tensors that an operation writes.
 pub(crate) fn writes(program: &Program, op: &Op) -> Vec<Tensor> {
-    op.targets().into_iter().map(|target| program.storage(target)).collect()
+    op.targets()
+        .into_iter()
+        .map(|target| program.storage(target))
+        .collect()
 }
 
 /// Every expression that an operation holds.
 pub(super) fn roots(op: &Op) -> Vec<Value> {
-    op.clone().values_mut().into_iter().map(|value| *value).collect()
+    op.clone()
+        .values_mut()
+        .into_iter()
+        .map(|value| *value)
+        .collect()
 }
 
 /// Each distinct read under `roots`, with its indices.
-pub(super) fn loads(program: &Program, roots: impl IntoIterator<Item = Value>) -> impl Iterator<Item = (Tensor, &[Value])> {
+pub(super) fn loads(
+    program: &Program,
+    roots: impl IntoIterator<Item = Value>,
+) -> impl Iterator<Item = (Tensor, &[Value])> {
     let values = program.exprs.reachable(roots).into_iter();
     values.filter_map(|value| match &program.exprs[value] {
         Expr::Load(tensor, _, indices) => Some((*tensor, indices.as_slice())),
@@ -118,7 +146,11 @@ pub(super) fn loads(program: &Program, roots: impl IntoIterator<Item = Value>) -
 fn operands(op: &Op) -> Vec<Tensor> {
     match op {
         Op::Map(_) | Op::Scatter(_) => Vec::new(),
-        Op::Merge(merge) => merge.sides.iter().flat_map(|side| [side.0, side.1]).collect(),
+        Op::Merge(merge) => merge
+            .sides
+            .iter()
+            .flat_map(|side| [side.0, side.1])
+            .collect(),
         Op::Attention(attention) => {
             let mut tensors = vec![attention.q, attention.k, attention.v];
             match attention.queries {

@@ -14,10 +14,16 @@ pub(super) fn separate(program: &mut Program, notes: &mut Notes) {
         }
         let read = reads(program, &op);
         let name = &program.tensors[op.targets()[0]].name;
-        notes.push(format!("the {} into `{name}` goes through a temporary, because it reads what it writes", op.category()));
+        notes.push(format!(
+            "the {} into `{name}` goes through a temporary, because it reads what it writes",
+            op.category()
+        ));
         let targets = match &mut op {
             Op::Map(map) => vec![&mut map.target],
-            Op::Attention(attention) => [&mut attention.out].into_iter().chain(&mut attention.lse).collect(),
+            Op::Attention(attention) => [&mut attention.out]
+                .into_iter()
+                .chain(&mut attention.lse)
+                .collect(),
             Op::Scatter(scatter) => {
                 let target = &program.tensors[scatter.target];
                 let (name, dtype) = (format!("{}.staged", target.name), target.dtype);
@@ -46,10 +52,16 @@ pub(super) fn separate(program: &mut Program, notes: &mut Notes) {
 pub(super) fn reads_its_target(program: &Program, op: &Op) -> bool {
     let Op::Map(map) = op else {
         let read = reads(program, op);
-        return op.targets().into_iter().any(|target| read.contains(&program.storage(target)));
+        return op
+            .targets()
+            .into_iter()
+            .any(|target| read.contains(&program.storage(target)));
     };
-    let is_own = |(axis, &index): (usize, &Value)| program.exprs[index] == Expr::Var(attnc_ir::Var::Index(axis as u8));
-    loads(program, [map.value]).any(|(tensor, at)| tensor == map.target && !at.iter().enumerate().all(is_own))
+    let is_own = |(axis, &index): (usize, &Value)| {
+        program.exprs[index] == Expr::Var(attnc_ir::Var::Index(axis as u8))
+    };
+    loads(program, [map.value])
+        .any(|(tensor, at)| tensor == map.target && !at.iter().enumerate().all(is_own))
 }
 
 /// Stores `value` now, and gives the read that stands for it.

@@ -2,7 +2,9 @@
 
 use std::collections::HashMap;
 
-use attnc_ir::{Affine, Attention, BinaryOp, Expr, Keys, Map, Merge, Op, Program, Queries, ReduceOp};
+use attnc_ir::{
+    Affine, Attention, BinaryOp, Expr, Keys, Map, Merge, Op, Program, Queries, ReduceOp,
+};
 use attnc_ir::{Tensor, TensorKind, Type, UnaryOp, Value, View};
 
 use super::algebra::Algebra;
@@ -48,7 +50,11 @@ fn locate(program: &mut Program, mut tensor: Tensor, mut indices: Vec<Value>) ->
         let exprs = &mut program.exprs;
         within_views = exprs.and(within_views, within);
         let apply = |affine: &Affine| {
-            let terms = affine.factors.iter().zip(&indices).filter(|term| *term.0 != 0);
+            let terms = affine
+                .factors
+                .iter()
+                .zip(&indices)
+                .filter(|term| *term.0 != 0);
             terms.fold(affine.offset, |sum, (&factor, &index)| {
                 let term = exprs.with_int(BinaryOp::Mul, index, factor);
                 exprs.add(sum, term)
@@ -56,7 +62,11 @@ fn locate(program: &mut Program, mut tensor: Tensor, mut indices: Vec<Value>) ->
         };
         (tensor, indices) = (view.base, view.indices.iter().map(apply).collect());
     }
-    Place { tensor, indices, within_views }
+    Place {
+        tensor,
+        indices,
+        within_views,
+    }
 }
 
 /// Whether an element exists, in the tensor that stores it and in each view on the way.
@@ -73,7 +83,10 @@ fn inline_views(program: &mut Program, root: Value) -> Value {
             return program.exprs.fold(expr);
         };
         let place = locate(program, tensor, indices);
-        let (read, zero) = (program.load(place.tensor, place.indices), program.exprs.constant(dtype.ty().zero()));
+        let (read, zero) = (
+            program.load(place.tensor, place.indices),
+            program.exprs.constant(dtype.ty().zero()),
+        );
         program.exprs.select(place.within_views, read, zero)
     })
 }
@@ -89,8 +102,12 @@ fn reads_in_range(program: &mut Program, roots: &[Value]) -> Value {
         // The operands that are always evaluated, and the condition on the rest.
         let (evaluated, own) = match expr {
             Expr::Select([condition, a, b]) => (1, choose(exprs, condition, found[&a], found[&b])),
-            Expr::Binary(BinaryOp::And, [a, b]) if logical => (1, choose(exprs, a, found[&b], always)),
-            Expr::Binary(BinaryOp::Or, [a, b]) if logical => (1, choose(exprs, a, always, found[&b])),
+            Expr::Binary(BinaryOp::And, [a, b]) if logical => {
+                (1, choose(exprs, a, found[&b], always))
+            }
+            Expr::Binary(BinaryOp::Or, [a, b]) if logical => {
+                (1, choose(exprs, a, always, found[&b]))
+            }
             Expr::Reduce(_, _, [_, term]) if found[&term] == always => (1, always),
             Expr::Reduce(_, n, [count, term]) => {
                 let (zero, one) = (exprs.int(0), exprs.int(1));
@@ -98,29 +115,56 @@ fn reads_in_range(program: &mut Program, roots: &[Value]) -> Value {
                 let strays = exprs.intern(Expr::Reduce(ReduceOp::Sum, n, [count, stray]));
                 (1, exprs.equal(strays, zero))
             }
-            Expr::Load(tensor, _, ref indices) => (indices.len(), exists(program, tensor, indices.clone())),
+            Expr::Load(tensor, _, ref indices) => {
+                (indices.len(), exists(program, tensor, indices.clone()))
+            }
             Expr::Entry(pattern, [row, column]) => {
                 let data = &program.patterns[pattern];
-                let (rows, columns) = (exprs.int(data.rows().into()), exprs.int(data.columns().into()));
+                let (rows, columns) = (
+                    exprs.int(data.rows().into()),
+                    exprs.int(data.columns().into()),
+                );
                 let (row, column) = (exprs.in_range(row, rows), exprs.in_range(column, columns));
                 (2, exprs.and(row, column))
             }
-            Expr::Const(_) | Expr::Var(_) | Expr::Unary(..) | Expr::Binary(..) | Expr::Search(..) => (expr.operands().len(), always),
+            Expr::Const(_)
+            | Expr::Var(_)
+            | Expr::Unary(..)
+            | Expr::Binary(..)
+            | Expr::Search(..) => (expr.operands().len(), always),
         };
         let operands = expr.operands()[..evaluated].iter();
         let all = operands.fold(own, |all, operand| program.exprs.and(found[operand], all));
         found.insert(value, all);
     }
-    roots.iter().fold(always, |all, root| program.exprs.and(all, found[root]))
+    roots
+        .iter()
+        .fold(always, |all, root| program.exprs.and(all, found[root]))
 }
 
 fn choose(exprs: &mut attnc_ir::Exprs, condition: Value, a: Value, b: Value) -> Value {
-    if a == b { a } else { exprs.select(condition, a, b) }
+    if a == b {
+        a
+    } else {
+        exprs.select(condition, a, b)
+    }
 }
 
 /// Leaves attention only the views that are plain strided tensors, and copies the others.
-fn settle_operands(program: &mut Program, attention: &mut Attention, ops: &mut Vec<Op>, notes: &mut Notes) {
-    let Attention { q, k, v, queries, keys, .. } = attention;
+fn settle_operands(
+    program: &mut Program,
+    attention: &mut Attention,
+    ops: &mut Vec<Op>,
+    notes: &mut Notes,
+) {
+    let Attention {
+        q,
+        k,
+        v,
+        queries,
+        keys,
+        ..
+    } = attention;
     let mut metadata = match queries {
         Queries::Dense { len } => Vec::from_iter(len),
         Queries::Packed { offsets } => vec![offsets],
@@ -132,7 +176,10 @@ fn settle_operands(program: &mut Program, attention: &mut Attention, ops: &mut V
     }
     let operands = [q, k, v].map(|tensor| (tensor, true));
     let mut copies = HashMap::new();
-    for (tensor, may_be_view) in operands.into_iter().chain(metadata.into_iter().map(|tensor| (tensor, false))) {
+    for (tensor, may_be_view) in operands
+        .into_iter()
+        .chain(metadata.into_iter().map(|tensor| (tensor, false)))
+    {
         if program.storage(*tensor) == *tensor {
             continue;
         }
@@ -142,7 +189,10 @@ fn settle_operands(program: &mut Program, attention: &mut Attention, ops: &mut V
         }
         *tensor = *copies.entry(*tensor).or_insert_with(|| {
             let stored = temporary_like(program, *tensor, "copy");
-            notes.push(format!("view `{}` is copied, because attention cannot read it in place", program.tensors[*tensor].name));
+            notes.push(format!(
+                "view `{}` is copied, because attention cannot read it in place",
+                program.tensors[*tensor].name
+            ));
             ops.push(copy(program, stored, *tensor));
             stored
         });
@@ -162,18 +212,41 @@ fn strided(program: &mut Program, tensor: Tensor) -> Option<View> {
     let mut affine = |&index: &Value| {
         let index = algebra.simplify(index);
         let (steps, offset) = algebra.form(index).split(|atom, _| at.contains(&atom));
-        let factor = |axis: &Value| steps.terms.iter().find(|term| term.0 == *axis).map_or(0, |term| term.1);
+        let factor = |axis: &Value| {
+            steps
+                .terms
+                .iter()
+                .find(|term| term.0 == *axis)
+                .map_or(0, |term| term.1)
+        };
         let offset = algebra.build(&offset);
-        let fixed = algebra.program.exprs.captures(offset).within(attnc_ir::Captures::LAUNCH);
-        fixed.then(|| Affine { offset, factors: at.iter().map(factor).collect() })
+        let fixed = algebra
+            .program
+            .exprs
+            .captures(offset)
+            .within(attnc_ir::Captures::LAUNCH);
+        fixed.then(|| Affine {
+            offset,
+            factors: at.iter().map(factor).collect(),
+        })
     };
-    let indices: Vec<Affine> = place.indices.iter().map(&mut affine).collect::<Option<_>>()?;
+    let indices: Vec<Affine> = place
+        .indices
+        .iter()
+        .map(&mut affine)
+        .collect::<Option<_>>()?;
     let (last, leading) = indices.split_last()?;
     let plain = program.exprs.as_int(last.offset).is_some()
         && last.factors.last() == Some(&1)
         && leading.iter().all(|index| index.factors.last() == Some(&0))
-        && indices.iter().flat_map(|index| &index.factors).all(|&factor| factor >= 0);
-    plain.then_some(View { base: place.tensor, indices })
+        && indices
+            .iter()
+            .flat_map(|index| &index.factors)
+            .all(|&factor| factor >= 0);
+    plain.then_some(View {
+        base: place.tensor,
+        indices,
+    })
 }
 
 fn lower_merge(program: &mut Program, merge: &Merge, ops: &mut Vec<Op>) {
@@ -195,16 +268,27 @@ fn lower_merge(program: &mut Program, merge: &Merge, ops: &mut Vec<Op>) {
         let part = e.mul(elements[side], share);
         e.select(empty[side], zero, part)
     });
-    let out = Op::Map(Map { target: merge.out, value: e.add(parts[0], parts[1]) });
+    let out = Op::Map(Map {
+        target: merge.out,
+        value: e.add(parts[0], parts[1]),
+    });
     let Some(lse) = merge.lse else {
         return ops.push(out);
     };
     let (log, neither) = (e.unary(UnaryOp::Log, total), e.and(empty[0], empty[1]));
     let log = e.add(top, log);
     let value = e.select(neither, nothing, log);
-    if merge.sides.iter().any(|side| program.storage(side.1) == merge.out) {
+    if merge
+        .sides
+        .iter()
+        .any(|side| program.storage(side.1) == merge.out)
+    {
         let target = temporary_like(program, lse, "staged");
-        ops.extend([Op::Map(Map { target, value }), out, copy(program, lse, target)]);
+        ops.extend([
+            Op::Map(Map { target, value }),
+            out,
+            copy(program, lse, target),
+        ]);
     } else {
         ops.extend([out, Op::Map(Map { target: lse, value })]);
     }

@@ -14,16 +14,24 @@ type Signed = (Value, bool);
 
 impl Linear {
     pub fn constant(constant: i64) -> Linear {
-        Linear { constant, terms: Vec::new() }
+        Linear {
+            constant,
+            terms: Vec::new(),
+        }
     }
 
     pub fn atom(atom: Value) -> Linear {
-        Linear { constant: 0, terms: vec![(atom, 1)] }
+        Linear {
+            constant: 0,
+            terms: vec![(atom, 1)],
+        }
     }
 
     /// `self + factor * other`.
     pub fn plus(mut self, factor: i64, other: &Linear) -> Linear {
-        self.constant = self.constant.wrapping_add(other.constant.wrapping_mul(factor));
+        self.constant = self
+            .constant
+            .wrapping_add(other.constant.wrapping_mul(factor));
         for &(atom, own) in &other.terms {
             let added = own.wrapping_mul(factor);
             match self.terms.binary_search_by_key(&atom, |term| term.0) {
@@ -41,14 +49,25 @@ impl Linear {
 
     /// The terms that `chosen` picks, and the rest with the constant.
     pub fn split(&self, mut chosen: impl FnMut(Value, i64) -> bool) -> (Linear, Linear) {
-        let (terms, rest) = self.terms.iter().partition(|&&(atom, factor)| chosen(atom, factor));
-        (Linear { constant: 0, terms }, Linear { constant: self.constant, terms: rest })
+        let (terms, rest) = self
+            .terms
+            .iter()
+            .partition(|&&(atom, factor)| chosen(atom, factor));
+        (
+            Linear { constant: 0, terms },
+            Linear {
+                constant: self.constant,
+                terms: rest,
+            },
+        )
     }
 
     /// Whether the constant and every factor are smaller in magnitude than `limit`.
     pub fn is_below(&self, limit: u64) -> bool {
         let factors = self.terms.iter().map(|term| term.1);
-        factors.chain([self.constant]).all(|x| x.unsigned_abs() < limit)
+        factors
+            .chain([self.constant])
+            .all(|x| x.unsigned_abs() < limit)
     }
 
     /// The sum as an expression. Terms that vary together are added first, and the slowest group
@@ -99,7 +118,9 @@ fn pace(captures: Captures) -> usize {
     let key = has(&[Var::Key, Var::FirstKey, Var::LastKey]);
     let axis = (0..MAX_RANK).rfind(|&axis| has(&[Var::Index(axis as u8)]));
     match axis {
-        _ if captures.intersects(Captures::COUNTERS) || has(&[Var::Score, Var::Result]) => 6 + MAX_RANK,
+        _ if captures.intersects(Captures::COUNTERS) || has(&[Var::Score, Var::Result]) => {
+            6 + MAX_RANK
+        }
         Some(axis) => 6 + axis,
         None if key && query => 5,
         None if key => 4,

@@ -13,7 +13,9 @@ mod sequences;
 mod simplify;
 mod sparsity;
 
-use attnc_ir::{Compiled, DType, Exprs, MAX_DEPTH, Map, Op, Program, Tensor, TensorInfo, TensorKind, Value, Var};
+use attnc_ir::{
+    Compiled, DType, Exprs, MAX_DEPTH, Map, Op, Program, Tensor, TensorInfo, TensorKind, Value, Var,
+};
 
 /// The decisions that a person would want to hear of, one sentence each.
 pub(crate) type Notes = Vec<String>;
@@ -44,12 +46,19 @@ const PASSES: [(&str, Pass); 4] = [
 ];
 
 /// Leaves a raw program optimised. `watch` sees it after each pass.
-pub(crate) fn optimise(program: &mut Program, watch: &mut dyn FnMut(&str, &Program)) -> Result<Notes, TooDeep> {
+pub(crate) fn optimise(
+    program: &mut Program,
+    watch: &mut dyn FnMut(&str, &Program),
+) -> Result<Notes, TooDeep> {
     let mut notes = Notes::new();
     for (name, pass) in PASSES {
         pass(program, &mut notes);
         graph::remove_unused(program);
-        let too_deep = |op: &&Op| graph::roots(op).into_iter().any(|root| program.exprs.depth(root) > MAX_DEPTH);
+        let too_deep = |op: &&Op| {
+            graph::roots(op)
+                .into_iter()
+                .any(|root| program.exprs.depth(root) > MAX_DEPTH)
+        };
         if let Some(op) = program.ops.iter().find(too_deep) {
             return Err(TooDeep(Some(program.storage(op.targets()[0]))));
         }
@@ -68,7 +77,9 @@ pub(crate) fn compact(compiled: &mut Compiled) -> Result<(), TooDeep> {
             return Err(TooDeep(None));
         }
         let mut expr = old[value].clone();
-        expr.operands_mut().iter_mut().for_each(|operand| *operand = moved[operand]);
+        expr.operands_mut()
+            .iter_mut()
+            .for_each(|operand| *operand = moved[operand]);
         moved.insert(value, exprs.intern(expr));
     }
     roots.iter_mut().for_each(|root| **root = moved[root]);
@@ -82,29 +93,46 @@ fn shape(program: &Program, tensor: Tensor) -> Vec<Value> {
 
 /// `Var::Index` for each axis.
 fn indices(program: &mut Program, rank: usize) -> Vec<Value> {
-    (0..rank).map(|axis| program.exprs.var(Var::Index(axis as u8))).collect()
+    (0..rank)
+        .map(|axis| program.exprs.var(Var::Index(axis as u8)))
+        .collect()
 }
 
 /// Whether the indices lie within the tensor's own shape.
 fn in_shape(program: &mut Program, tensor: Tensor, at: &[Value]) -> Value {
     let always = program.exprs.bool(true);
-    at.iter().zip(shape(program, tensor)).fold(always, |all, (&index, extent)| {
-        let within = program.exprs.in_range(index, extent);
-        program.exprs.and(all, within)
-    })
+    at.iter()
+        .zip(shape(program, tensor))
+        .fold(always, |all, (&index, extent)| {
+            let within = program.exprs.in_range(index, extent);
+            program.exprs.and(all, within)
+        })
 }
 
 fn temporary(program: &mut Program, name: String, dtype: DType, shape: Vec<Value>) -> Tensor {
-    program.tensors.push(TensorInfo { name, dtype, shape, kind: TensorKind::Temporary })
+    program.tensors.push(TensorInfo {
+        name,
+        dtype,
+        shape,
+        kind: TensorKind::Temporary,
+    })
 }
 
 /// A temporary with the type and shape of `model`, named `model.role`.
 fn temporary_like(program: &mut Program, model: Tensor, role: &str) -> Tensor {
     let info = &program.tensors[model];
-    temporary(program, format!("{}.{role}", info.name), info.dtype, info.shape.clone())
+    temporary(
+        program,
+        format!("{}.{role}", info.name),
+        info.dtype,
+        info.shape.clone(),
+    )
 }
 
 fn copy(program: &mut Program, target: Tensor, source: Tensor) -> Op {
     let at = indices(program, program.tensors[target].shape.len());
-    Op::Map(Map { target, value: program.load(source, at) })
+    Op::Map(Map {
+        target,
+        value: program.load(source, at),
+    })
 }

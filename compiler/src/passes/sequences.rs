@@ -36,14 +36,23 @@ impl Sequences {
                 dense(a, len, capacity)
             }
         };
-        Sequences { q_start, q_len, kv_start, kv_len, page }
+        Sequences {
+            q_start,
+            q_len,
+            kv_start,
+            kv_len,
+            page,
+        }
     }
 }
 
 fn dense(a: &mut Algebra, len: Option<Tensor>, rows: Value) -> (Value, Value) {
     let batch = a.var(Var::Batch);
     let rows = narrowed(a, rows);
-    (a.int(0), len.map_or(rows, |len| clamped(a, len, batch, rows)))
+    (
+        a.int(0),
+        len.map_or(rows, |len| clamped(a, len, batch, rows)),
+    )
 }
 
 fn packed(a: &mut Algebra, offsets: Tensor, rows: Value) -> (Value, Value) {

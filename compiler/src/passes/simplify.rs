@@ -34,7 +34,9 @@ fn simplify_map(program: &mut Program, map: &Map) -> Value {
     let simplified: Vec<Value> = own.iter().map(|&index| algebra.simplify(index)).collect();
     algebra.rewrite(map.value, |algebra, expr| match expr {
         // A read of the very element that is written stays recognisable, also on axes of extent 1.
-        Expr::Load(tensor, _, at) if tensor == map.target && at == simplified => algebra.load(tensor, own.clone()),
+        Expr::Load(tensor, _, at) if tensor == map.target && at == simplified => {
+            algebra.load(tensor, own.clone())
+        }
         _ => algebra.fold(expr),
     })
 }
@@ -43,7 +45,11 @@ fn simplify_attention(program: &mut Program, attention: &mut Attention) {
     let sequences = Sequences::of(program, attention);
     let mut algebra = closure_algebra(program, attention, &sequences);
     let kv_len = algebra.var(Var::KvLen);
-    let closures = [&mut attention.scale, &mut attention.score, &mut attention.mask];
+    let closures = [
+        &mut attention.scale,
+        &mut attention.score,
+        &mut attention.mask,
+    ];
     for value in closures.into_iter().chain(&mut attention.sink) {
         *value = algebra.rewrite(*value, |algebra, expr| match expr {
             Expr::Var(Var::QLen) if sequences.q_len == sequences.kv_len => kv_len,
@@ -63,7 +69,11 @@ fn simplify_attention(program: &mut Program, attention: &mut Attention) {
 }
 
 /// What holds wherever an attention's closures or tile tests count.
-pub(super) fn closure_algebra<'p>(program: &'p mut Program, attention: &Attention, sequences: &Sequences) -> Algebra<'p> {
+pub(super) fn closure_algebra<'p>(
+    program: &'p mut Program,
+    attention: &Attention,
+    sequences: &Sequences,
+) -> Algebra<'p> {
     let heads = attention.geometry(program).heads;
     let mut algebra = Algebra::new(program);
     for (var, length) in [(Var::QLen, sequences.q_len), (Var::KvLen, sequences.kv_len)] {
@@ -79,7 +89,8 @@ pub(super) fn closure_algebra<'p>(program: &'p mut Program, attention: &Attentio
         ([Var::Key, Var::FirstKey, Var::LastKey], kv_len),
     ];
     for (vars, extent) in axes {
-        vars.into_iter().for_each(|var| algebra.assume_below(var, extent));
+        vars.into_iter()
+            .for_each(|var| algebra.assume_below(var, extent));
     }
     algebra
 }

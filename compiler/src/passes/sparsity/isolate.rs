@@ -33,14 +33,23 @@ pub(super) enum Shape {
 pub(super) fn isolate(a: &mut Algebra, mask: Value) -> Value {
     a.rewrite(mask, |a, expr| {
         let value = a.fold(expr);
-        if !a.uses(value, Var::Key) || a.program.exprs.captures(value).intersects(Captures::COUNTERS) {
+        if !a.uses(value, Var::Key)
+            || a.program
+                .exprs
+                .captures(value)
+                .intersects(Captures::COUNTERS)
+        {
             return value;
         }
         match a.expr(value) {
             Expr::Binary(_, [x, _]) if a.ty(value) == Type::Bool && a.ty(x) == Type::Int => {
-                solve(a, value).or_else(|| solve_for_ordinary_reads(a, value)).unwrap_or(value)
+                solve(a, value)
+                    .or_else(|| solve_for_ordinary_reads(a, value))
+                    .unwrap_or(value)
             }
-            Expr::Select([condition, x, y]) if a.ty(value) == Type::Bool => choose(a, condition, x, y),
+            Expr::Select([condition, x, y]) if a.ty(value) == Type::Bool => {
+                choose(a, condition, x, y)
+            }
             _ => value,
         }
     })
@@ -57,12 +66,25 @@ pub(super) fn shape(a: &mut Algebra, (mut value, mut holds): Claim) -> Shape {
     match a.expr(value) {
         Expr::Binary(op @ (BinaryOp::And | BinaryOp::Or), pair) => {
             let claims = pair.map(|operand| (operand, holds));
-            if (op == BinaryOp::And) == holds { Shape::Both(claims) } else { Shape::Either(claims) }
+            if (op == BinaryOp::And) == holds {
+                Shape::Both(claims)
+            } else {
+                Shape::Either(claims)
+            }
         }
-        Expr::Binary(op @ BinaryOp::Le, [bound, j]) | Expr::Binary(op @ BinaryOp::Lt, [j, bound]) if j == key && !a.uses(bound, Var::Key) => {
-            if (op == BinaryOp::Le) == holds { Shape::From(bound) } else { Shape::Below(bound) }
+        Expr::Binary(op @ BinaryOp::Le, [bound, j])
+        | Expr::Binary(op @ BinaryOp::Lt, [j, bound])
+            if j == key && !a.uses(bound, Var::Key) =>
+        {
+            if (op == BinaryOp::Le) == holds {
+                Shape::From(bound)
+            } else {
+                Shape::Below(bound)
+            }
         }
-        Expr::Select([condition, x, y]) if !a.uses(condition, Var::Key) => Shape::Choice(condition, [(x, holds), (y, holds)]),
+        Expr::Select([condition, x, y]) if !a.uses(condition, Var::Key) => {
+            Shape::Choice(condition, [(x, holds), (y, holds)])
+        }
         _ => Shape::Opaque((value, holds)),
     }
 }
@@ -88,7 +110,11 @@ fn solve(a: &mut Algebra, comparison: Value) -> Option<Value> {
         (left, right) = (a.sub(left, right), a.int(0));
     }
     let on_the_left = a.uses(left, Var::Key);
-    let (varying, bound) = if on_the_left { (left, right) } else { (right, left) };
+    let (varying, bound) = if on_the_left {
+        (left, right)
+    } else {
+        (right, left)
+    };
     let bound = narrow(a, varying, bound, Range::I32)?;
     let mut solver = Solver { a, fuel: FUEL };
     let reaches = solver.at_least(varying, bound)?;
@@ -102,7 +128,11 @@ fn solve(a: &mut Algebra, comparison: Value) -> Option<Value> {
         _ => {
             let stops = a.not(exceeds);
             let equal = a.and(reaches, stops);
-            if op == BinaryOp::Eq { equal } else { a.not(equal) }
+            if op == BinaryOp::Eq {
+                equal
+            } else {
+                a.not(equal)
+            }
         }
     })
 }
@@ -110,15 +140,27 @@ fn solve(a: &mut Algebra, comparison: Value) -> Option<Value> {
 /// Arithmetic on a 64-bit read may wrap, but real positions never do. So the comparison is split
 /// into the case that its reads are ordinary, which can be analysed, and the case that they are not.
 fn solve_for_ordinary_reads(a: &mut Algebra, comparison: Value) -> Option<Value> {
-    let may_wrap = |a: &mut Algebra, &side: &Value| a.range(side) == Range::ALL && !matches!(a.expr(side), Expr::Load(..));
-    if !a.expr(comparison).operands().iter().any(|side| may_wrap(a, side)) {
+    let may_wrap = |a: &mut Algebra, &side: &Value| {
+        a.range(side) == Range::ALL && !matches!(a.expr(side), Expr::Load(..))
+    };
+    if !a
+        .expr(comparison)
+        .operands()
+        .iter()
+        .any(|side| may_wrap(a, side))
+    {
         return None;
     }
     let mut ordinary = a.bool(true);
     let narrowed = a.rewrite(comparison, |a, expr| {
         let wide = matches!(expr, Expr::Load(_, DType::I64, _));
         let value = a.fold(expr);
-        if !wide || a.program.exprs.captures(value).intersects(Captures::COUNTERS) {
+        if !wide
+            || a.program
+                .exprs
+                .captures(value)
+                .intersects(Captures::COUNTERS)
+        {
             return value;
         }
         let (low, high) = (a.int(ORDINARY.low), a.int(ORDINARY.high));
@@ -138,7 +180,11 @@ fn narrow(a: &mut Algebra, varying: Value, bound: Value, enough: Range) -> Optio
         return None;
     }
     let reach = Range::new(range.low - 1, range.high + 1);
-    Some(if a.range(bound).within(enough) { bound } else { a.clamp(bound, reach) })
+    Some(if a.range(bound).within(enough) {
+        bound
+    } else {
+        a.clamp(bound, reach)
+    })
 }
 
 struct Solver<'a, 'p> {
@@ -157,11 +203,18 @@ impl Solver<'_, '_> {
         let bound = narrow(a, value, bound, SAFE)?;
         match a.expr(value) {
             Expr::Binary(BinaryOp::Div, [dividend, divisor]) => {
-                let divisor = a.as_int(divisor).filter(|divisor| (1..1 << 40).contains(divisor))?;
+                let divisor = a
+                    .as_int(divisor)
+                    .filter(|divisor| (1..1 << 40).contains(divisor))?;
                 if !a.range(dividend).within(SAFE) {
                     return None;
                 }
-                let bound = narrow(a, value, bound, Range::new(SAFE.low / divisor, SAFE.high / divisor))?;
+                let bound = narrow(
+                    a,
+                    value,
+                    bound,
+                    Range::new(SAFE.low / divisor, SAFE.high / divisor),
+                )?;
                 let scaled = a.with_int(BinaryOp::Mul, bound, divisor);
                 self.at_least(dividend, scaled)
             }
@@ -174,7 +227,11 @@ impl Solver<'_, '_> {
             }
             Expr::Binary(op @ (BinaryOp::Min | BinaryOp::Max), [x, y]) => {
                 let (x, y) = (self.at_least(x, bound)?, self.at_least(y, bound)?);
-                Some(if op == BinaryOp::Min { self.a.and(x, y) } else { self.a.or(x, y) })
+                Some(if op == BinaryOp::Min {
+                    self.a.and(x, y)
+                } else {
+                    self.a.or(x, y)
+                })
             }
             Expr::Select([condition, x, y]) => {
                 let (x, y) = (self.at_least(x, bound)?, self.at_least(y, bound)?);
@@ -188,9 +245,15 @@ impl Solver<'_, '_> {
     fn sum_at_least(&mut self, value: Value, bound: Value) -> Option<Value> {
         let a = &mut *self.a;
         let (varying, rest) = a.exact(value).split(|atom, _| a.uses(atom, Var::Key));
-        let [(inner, factor)] = varying.terms[..] else { return None };
+        let [(inner, factor)] = varying.terms[..] else {
+            return None;
+        };
         let offset = a.build(&rest);
-        if inner == value || factor.abs() >= 1 << 60 || !a.fits(&rest) || !a.range(offset).within(SAFE) {
+        if inner == value
+            || factor.abs() >= 1 << 60
+            || !a.fits(&rest)
+            || !a.range(offset).within(SAFE)
+        {
             return None;
         }
         let needed = a.sub(bound, offset);

@@ -37,7 +37,11 @@ pub(super) fn fold(program: &mut Program) {
 }
 
 /// Appends the operations that the tile tests need to the program.
-fn fold_attention(program: &mut Program, attention: &Attention, patterns: &mut PatternTables) -> Folded {
+fn fold_attention(
+    program: &mut Program,
+    attention: &Attention,
+    patterns: &mut PatternTables,
+) -> Folded {
     let sequences = Sequences::of(program, attention);
     let a = &mut closure_algebra(program, attention, &sequences);
     let mut rows = Rows::new(a);
@@ -54,7 +58,12 @@ fn fold_attention(program: &mut Program, attention: &Attention, patterns: &mut P
     let mut residual = (element != a.bool(true)).then(|| {
         let mut tiles = Tiles::new(a, patterns, isolated);
         let (bounds, next) = (tiles.bounds(isolated), tiles.next_key(isolated));
-        TileTests { element, may: bounds.high, must: bounds.low, next }
+        TileTests {
+            element,
+            may: bounds.high,
+            must: bounds.low,
+            next,
+        }
     });
     if let Some(page) = sequences.page {
         let pool = a.program.tensors[attention.k].shape[0];
@@ -74,9 +83,28 @@ fn fold_attention(program: &mut Program, attention: &Attention, patterns: &mut P
         let raised = a.with_int(BinaryOp::Max, key, 0);
         a.min(raised, kv_len)
     });
-    let end = if span.end == rows.everything.end { kv_len } else { end };
-    let Sequences { q_start, q_len, kv_start, kv_len, page } = sequences;
-    Folded { q_start, q_len, kv_start, kv_len, page, first, end, residual }
+    let end = if span.end == rows.everything.end {
+        kv_len
+    } else {
+        end
+    };
+    let Sequences {
+        q_start,
+        q_len,
+        kv_start,
+        kv_len,
+        page,
+    } = sequences;
+    Folded {
+        q_start,
+        q_len,
+        kv_start,
+        kv_len,
+        page,
+        first,
+        end,
+        residual,
+    }
 }
 
 /// The conditions that must all hold for `mask` to.
@@ -86,7 +114,8 @@ fn conjuncts(a: &mut Algebra, mask: Value) -> Vec<Value> {
         match (a.expr(value), holds) {
             _ if !seen.insert((value, holds)) => {}
             (Expr::Unary(UnaryOp::Not, x), _) => pending.push((x, !holds)),
-            (Expr::Binary(BinaryOp::And, [x, y]), true) | (Expr::Binary(BinaryOp::Or, [x, y]), false) => {
+            (Expr::Binary(BinaryOp::And, [x, y]), true)
+            | (Expr::Binary(BinaryOp::Or, [x, y]), false) => {
                 pending.extend([(y, holds), (x, holds)]);
             }
             (_, true) => found.push(value),

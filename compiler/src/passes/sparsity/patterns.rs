@@ -2,7 +2,9 @@
 
 use std::collections::HashMap;
 
-use attnc_ir::{BinaryOp, DType, Expr, Pattern, Program, ReduceOp, Tensor, TensorInfo, TensorKind, Value, Var};
+use attnc_ir::{
+    BinaryOp, DType, Expr, Pattern, Program, ReduceOp, Tensor, TensorInfo, TensorKind, Value, Var,
+};
 
 use super::isolate::Claim;
 use super::reads::reduce;
@@ -36,44 +38,69 @@ impl PatternTables {
     fn find(&mut self, a: &mut Algebra, pattern: Pattern, row: Value, column: Value) -> Found {
         let (data, never) = (a.program.patterns[pattern].clone(), a.int(i32::MAX.into()));
         if data.edges().is_empty() {
-            return Found { inside: a.bool(false), flip: never };
+            return Found {
+                inside: a.bool(false),
+                flip: never,
+            };
         }
         let number = self.0.len();
         let [offsets, edges] = *self.0.entry(pattern).or_insert_with(|| {
-            [("offsets", data.offsets()), ("edges", data.edges())].map(|(role, words)| table(a.program, format!("pattern{number}.{role}"), words))
+            [("offsets", data.offsets()), ("edges", data.edges())]
+                .map(|(role, words)| table(a.program, format!("pattern{number}.{role}"), words))
         });
         let below = a.with_int(BinaryOp::Add, row, 1);
         let [start, end] = [row, below].map(|row| a.load(offsets, vec![row]));
         let position = a.fold(Expr::Search(edges, [start, end, column]));
         let parity = a.with_int(BinaryOp::And, position, 1);
         let (in_row, edge) = (a.lt(position, end), a.load(edges, vec![position]));
-        Found { inside: a.with_int(BinaryOp::Eq, parity, 1), flip: a.select(in_row, edge, never) }
+        Found {
+            inside: a.with_int(BinaryOp::Eq, parity, 1),
+            flip: a.select(in_row, edge, never),
+        }
     }
 }
 
 fn table(program: &mut Program, name: String, words: &[u32]) -> Tensor {
     let shape = vec![program.exprs.int(words.len() as i64)];
     let bytes = words.iter().flat_map(|word| word.to_le_bytes()).collect();
-    program.tensors.push(TensorInfo { name, dtype: DType::I32, shape, kind: TensorKind::Table(bytes) })
+    program.tensors.push(TensorInfo {
+        name,
+        dtype: DType::I32,
+        shape,
+        kind: TensorKind::Table(bytes),
+    })
 }
 
 impl Tiles<'_, '_> {
     pub(super) fn entry(&mut self, pattern: Pattern, at: [Value; 2]) -> Option<Interval> {
         let last = self.bounds(at[1]).high;
-        let (set, clear) = (self.next_column(pattern, at, true)?, self.next_column(pattern, at, false)?);
-        Some(Interval { low: self.a.lt(last, clear), high: self.a.le(set, last) })
+        let (set, clear) = (
+            self.next_column(pattern, at, true)?,
+            self.next_column(pattern, at, false)?,
+        );
+        Some(Interval {
+            low: self.a.lt(last, clear),
+            high: self.a.le(set, last),
+        })
     }
 
     /// If the claim is about a pattern's entry: a bound on its column that holds wherever the claim
     /// does, for the tile's rows and for every key from the tile's first on.
     pub(super) fn implied_by_pattern(&mut self, (value, holds): Claim) -> Option<Value> {
-        let Expr::Entry(pattern, at) = self.a.expr(value) else { return None };
+        let Expr::Entry(pattern, at) = self.a.expr(value) else {
+            return None;
+        };
         let next = self.next_column(pattern, at, holds)?;
         (!self.a.uses(next, Var::LastKey)).then(|| self.a.le(next, at[1]))
     }
 
     /// The first column, from the tile's own on, at which one of the tile's rows is `wanted`.
-    fn next_column(&mut self, pattern: Pattern, [row, column]: [Value; 2], wanted: bool) -> Option<Value> {
+    fn next_column(
+        &mut self,
+        pattern: Pattern,
+        [row, column]: [Value; 2],
+        wanted: bool,
+    ) -> Option<Value> {
         if self.spread(row) > 2 * NOMINAL_TILE {
             return None;
         }
@@ -81,7 +108,11 @@ impl Tiles<'_, '_> {
         let patterns = &mut *self.patterns;
         Some(reduce(self.a, ReduceOp::Min, &[rows], |a, at| {
             let Found { inside, flip } = patterns.find(a, pattern, at[0], first);
-            if wanted { a.select(inside, first, flip) } else { a.select(inside, flip, first) }
+            if wanted {
+                a.select(inside, first, flip)
+            } else {
+                a.select(inside, flip, first)
+            }
         }))
     }
 }

@@ -16,7 +16,8 @@ impl Tiles<'_, '_> {
     pub(super) fn read(&mut self, tensor: Tensor, at: &[Value]) -> Option<Interval> {
         let mut spreads: Vec<u64> = at.iter().map(|&index| self.spread(index)).collect();
         let mut covered: Vec<Interval> = at.iter().map(|&index| self.bounds(index)).collect();
-        let few = |spreads: &[u64]| spreads.iter().copied().fold(1, u64::saturating_mul) <= MAX_READS;
+        let few =
+            |spreads: &[u64]| spreads.iter().copied().fold(1, u64::saturating_mul) <= MAX_READS;
         if few(&spreads) {
             return Some(extremes(self.a, [tensor; 2], &covered));
         }
@@ -26,19 +27,34 @@ impl Tiles<'_, '_> {
             return None;
         }
         let a = &mut *self.a;
-        let summaries = *self.summaries.entry((tensor, axis)).or_insert_with(|| summarise(a, tensor, axis));
-        let Interval { low: first, high: last } = covered[axis];
-        covered[axis] = Interval { low: a.with_int(BinaryOp::Div, first, RUN), high: a.with_int(BinaryOp::Div, last, RUN) };
+        let summaries = *self
+            .summaries
+            .entry((tensor, axis))
+            .or_insert_with(|| summarise(a, tensor, axis));
+        let Interval {
+            low: first,
+            high: last,
+        } = covered[axis];
+        covered[axis] = Interval {
+            low: a.with_int(BinaryOp::Div, first, RUN),
+            high: a.with_int(BinaryOp::Div, last, RUN),
+        };
         let Interval { low, high } = extremes(a, summaries, &covered);
         // A short last run knows nothing of the zeros that are read beyond it.
         let info = &a.program.tensors[tensor];
         let (extent, dtype) = (info.shape[axis], info.dtype);
-        let (within, zero) = (a.lt(last, extent), a.program.exprs.constant(dtype.ty().zero()));
+        let (within, zero) = (
+            a.lt(last, extent),
+            a.program.exprs.constant(dtype.ty().zero()),
+        );
         let [lower, higher] = match dtype {
             DType::Bool => [zero, high],
             _ => [a.min(low, zero), a.max(high, zero)],
         };
-        Some(Interval { low: a.select(within, low, lower), high: a.select(within, high, higher) })
+        Some(Interval {
+            low: a.select(within, low, lower),
+            high: a.select(within, high, higher),
+        })
     }
 }
 
@@ -55,16 +71,35 @@ pub(super) fn present_pages(a: &mut Algebra, page: Value, slots: Value, pool: Va
         let key = a.var(var);
         a.div(key, slots)
     });
-    let covered = [Interval { low: at[0], high: at[0] }, Interval { low, high }];
-    let Interval { low: must, high: may } = all_and_any(a, &covered, |a, at| {
+    let covered = [
+        Interval {
+            low: at[0],
+            high: at[0],
+        },
+        Interval { low, high },
+    ];
+    let Interval {
+        low: must,
+        high: may,
+    } = all_and_any(a, &covered, |a, at| {
         let page = a.load(table, at);
         present(a, page)
     });
-    TileTests { element: present(a, page), may, must, next: a.var(Var::FirstKey) }
+    TileTests {
+        element: present(a, page),
+        may,
+        must,
+        next: a.var(Var::FirstKey),
+    }
 }
 
 /// Joins `term` over a box of indices. A box that is one element wide needs no reduction.
-pub(super) fn reduce(a: &mut Algebra, op: ReduceOp, covered: &[Interval], term: impl FnOnce(&mut Algebra, Vec<Value>) -> Value) -> Value {
+pub(super) fn reduce(
+    a: &mut Algebra,
+    op: ReduceOp,
+    covered: &[Interval],
+    term: impl FnOnce(&mut Algebra, Vec<Value>) -> Value,
+) -> Value {
     let mut counts = Vec::new();
     let index = |interval: &Interval| {
         if interval.low == interval.high {
@@ -77,7 +112,9 @@ pub(super) fn reduce(a: &mut Algebra, op: ReduceOp, covered: &[Interval], term: 
     let at = covered.iter().map(index).collect();
     let innermost = term(a, at);
     let loops = counts.into_iter().enumerate().rev();
-    loops.fold(innermost, |term, (n, count)| a.fold(Expr::Reduce(op, n as u8, [count, term])))
+    loops.fold(innermost, |term, (n, count)| {
+        a.fold(Expr::Reduce(op, n as u8, [count, term]))
+    })
 }
 
 fn count(a: &mut Algebra, interval: Interval) -> Value {
@@ -93,14 +130,22 @@ fn extremes(a: &mut Algebra, [least, greatest]: [Tensor; 2], covered: &[Interval
         if a.program.tensors[tensor].dtype == DType::Bool {
             return all_and_any(a, covered, |a, at| a.load(tensor, at));
         }
-        let [low, high] = [ReduceOp::Min, ReduceOp::Max].map(|op| reduce(a, op, covered, |a, at| a.load(tensor, at)));
+        let [low, high] = [ReduceOp::Min, ReduceOp::Max]
+            .map(|op| reduce(a, op, covered, |a, at| a.load(tensor, at)));
         Interval { low, high }
     };
-    Interval { low: over(a, least).low, high: over(a, greatest).high }
+    Interval {
+        low: over(a, least).low,
+        high: over(a, greatest).high,
+    }
 }
 
 /// Whether a condition holds all over a box, and anywhere in it. One count answers both.
-fn all_and_any(a: &mut Algebra, covered: &[Interval], condition: impl FnOnce(&mut Algebra, Vec<Value>) -> Value) -> Interval {
+fn all_and_any(
+    a: &mut Algebra,
+    covered: &[Interval],
+    condition: impl FnOnce(&mut Algebra, Vec<Value>) -> Value,
+) -> Interval {
     let (zero, one) = (a.int(0), a.int(1));
     let trues = reduce(a, ReduceOp::Sum, covered, |a, at| {
         let holds = condition(a, at);
@@ -110,7 +155,10 @@ fn all_and_any(a: &mut Algebra, covered: &[Interval], condition: impl FnOnce(&mu
         let side = count(a, interval);
         a.mul(product, side)
     });
-    Interval { low: a.equal(trues, elements), high: a.lt(zero, trues) }
+    Interval {
+        low: a.equal(trues, elements),
+        high: a.lt(zero, trues),
+    }
 }
 
 /// Appends the operations that find the least and the greatest of each run along an axis.
@@ -128,11 +176,24 @@ fn summarise(outer: &mut Algebra, tensor: Tensor, axis: usize) -> [Tensor; 2] {
     read[axis] = a.add(first, counter);
     let (element, zero, one) = (a.load(tensor, read), a.int(0), a.int(1));
     let logical = info.dtype == DType::Bool;
-    let term = if logical { a.select(element, one, zero) } else { element };
+    let term = if logical {
+        a.select(element, one, zero)
+    } else {
+        element
+    };
     [(ReduceOp::Min, "min"), (ReduceOp::Max, "max")].map(|(op, role)| {
         let extreme = a.fold(Expr::Reduce(op, 0, [count, term]));
-        let value = if logical { a.lt(zero, extreme) } else { extreme };
-        let target = temporary(a.program, format!("{}.{role}", info.name), info.dtype, info.shape.clone());
+        let value = if logical {
+            a.lt(zero, extreme)
+        } else {
+            extreme
+        };
+        let target = temporary(
+            a.program,
+            format!("{}.{role}", info.name),
+            info.dtype,
+            info.shape.clone(),
+        );
         a.program.ops.push(Op::Map(Map { target, value }));
         target
     })

@@ -24,8 +24,15 @@ pub(super) struct Rows {
 
 impl Rows {
     pub fn new(a: &mut Algebra) -> Rows {
-        let everything = Span { first: a.int(0), end: a.var(Var::KvLen), exact: true };
-        Rows { everything, found: HashMap::new() }
+        let everything = Span {
+            first: a.int(0),
+            end: a.var(Var::KvLen),
+            exact: true,
+        };
+        Rows {
+            everything,
+            found: HashMap::new(),
+        }
     }
 
     pub fn span(&mut self, a: &mut Algebra, claim: Claim) -> Span {
@@ -49,7 +56,10 @@ impl Rows {
                 let [x, y] = claims.map(|claim| self.span(a, claim));
                 choose(a, condition, x, y)
             }
-            Shape::Opaque(_) => Span { exact: false, ..all },
+            Shape::Opaque(_) => Span {
+                exact: false,
+                ..all
+            },
         };
         self.found.insert(claim, span);
         span
@@ -66,32 +76,62 @@ impl Rows {
             (_, true) => x.end,
             _ => a.min(x.end, y.end),
         };
-        Span { first, end, exact: x.exact && y.exact }
+        Span {
+            first,
+            end,
+            exact: x.exact && y.exact,
+        }
     }
 
     /// The hull. Two prefixes, or two suffixes, leave no gap within it.
     fn unite(&self, a: &mut Algebra, x: Span, y: Span) -> Span {
-        let [prefixes, suffixes] = [Self::is_prefix, Self::is_suffix].map(|is| u8::from(is(self, x)) + u8::from(is(self, y)));
+        let [prefixes, suffixes] = [Self::is_prefix, Self::is_suffix]
+            .map(|is| u8::from(is(self, x)) + u8::from(is(self, y)));
         Span {
-            first: if prefixes > 0 { self.everything.first } else { a.min(x.first, y.first) },
-            end: if suffixes > 0 { self.everything.end } else { a.max(x.end, y.end) },
+            first: if prefixes > 0 {
+                self.everything.first
+            } else {
+                a.min(x.first, y.first)
+            },
+            end: if suffixes > 0 {
+                self.everything.end
+            } else {
+                a.max(x.end, y.end)
+            },
             exact: x.exact && y.exact && (prefixes == 2 || suffixes == 2),
         }
     }
 
     /// Empties the span unless the condition holds, in such a way that it widens no hull.
     fn only_if(&self, a: &mut Algebra, condition: Value, span: Span) -> Span {
-        let Span { first: start, end: stop, .. } = self.everything;
+        let Span {
+            first: start,
+            end: stop,
+            ..
+        } = self.everything;
         let (first, end) = match (self.is_prefix(span), self.is_suffix(span)) {
             (true, _) => (start, start),
             (_, true) => (stop, stop),
             _ => (stop, start),
         };
-        choose(a, condition, span, Span { first, end, exact: true })
+        choose(
+            a,
+            condition,
+            span,
+            Span {
+                first,
+                end,
+                exact: true,
+            },
+        )
     }
 
     /// The condition of a claim that is free of the key, and the other's span; else both spans.
-    fn with_uniform(&mut self, a: &mut Algebra, [x, y]: [Claim; 2]) -> Result<(Value, Span), [Span; 2]> {
+    fn with_uniform(
+        &mut self,
+        a: &mut Algebra,
+        [x, y]: [Claim; 2],
+    ) -> Result<(Value, Span), [Span; 2]> {
         match (shape(a, x), shape(a, y)) {
             (Shape::Uniform(condition), _) => Ok((condition, self.span(a, y))),
             (_, Shape::Uniform(condition)) => Ok((condition, self.span(a, x))),
@@ -109,5 +149,9 @@ impl Rows {
 }
 
 fn choose(a: &mut Algebra, condition: Value, x: Span, y: Span) -> Span {
-    Span { first: a.select(condition, x.first, y.first), end: a.select(condition, x.end, y.end), exact: x.exact && y.exact }
+    Span {
+        first: a.select(condition, x.first, y.first),
+        end: a.select(condition, x.end, y.end),
+        exact: x.exact && y.exact,
+    }
 }

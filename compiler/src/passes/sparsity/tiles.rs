@@ -32,13 +32,25 @@ pub(super) struct Tiles<'a, 'p> {
 
 impl<'a, 'p> Tiles<'a, 'p> {
     pub fn new(a: &'a mut Algebra<'p>, patterns: &'a mut PatternTables, mask: Value) -> Self {
-        let mut tiles = Tiles { a, patterns, summaries: HashMap::new(), found: HashMap::new(), leaps: HashMap::new() };
+        let mut tiles = Tiles {
+            a,
+            patterns,
+            summaries: HashMap::new(),
+            found: HashMap::new(),
+            leaps: HashMap::new(),
+        };
         tiles.analyse(mask);
         tiles
     }
 
     pub fn bounds(&self, value: Value) -> Interval {
-        self.found.get(&value).map_or(Interval { low: value, high: value }, |found| found.0)
+        self.found.get(&value).map_or(
+            Interval {
+                low: value,
+                high: value,
+            },
+            |found| found.0,
+        )
     }
 
     pub fn spread(&self, value: Value) -> u64 {
@@ -98,12 +110,28 @@ impl<'a, 'p> Tiles<'a, 'p> {
 
     fn analyse(&mut self, root: Value) {
         for value in self.a.program.exprs.reachable([root]) {
-            if !self.varies(value) || self.a.ty(value) == Type::Float || self.found.contains_key(&value) {
+            if !self.varies(value)
+                || self.a.ty(value) == Type::Float
+                || self.found.contains_key(&value)
+            {
                 continue;
             }
-            let counted = self.a.program.exprs.captures(value).intersects(Captures::COUNTERS);
-            let known = if counted { None } else { self.interval(value).or_else(|| self.if_operands_are_fixed(value)) };
-            let found = (known.unwrap_or_else(|| self.anything(value)), self.estimate_spread(value));
+            let counted = self
+                .a
+                .program
+                .exprs
+                .captures(value)
+                .intersects(Captures::COUNTERS);
+            let known = if counted {
+                None
+            } else {
+                self.interval(value)
+                    .or_else(|| self.if_operands_are_fixed(value))
+            };
+            let found = (
+                known.unwrap_or_else(|| self.anything(value)),
+                self.estimate_spread(value),
+            );
             self.found.insert(value, found);
         }
     }
@@ -127,28 +155,50 @@ impl<'a, 'p> Tiles<'a, 'p> {
                     _ => return None,
                 }
             }
-            Expr::Binary(op, [x, y]) if self.a.ty(x) != Type::Float => self.binary(value, op, x, y)?,
+            Expr::Binary(op, [x, y]) if self.a.ty(x) != Type::Float => {
+                self.binary(value, op, x, y)?
+            }
             Expr::Select([condition, x, y]) => {
                 let (x, y) = (self.bounds(x), self.bounds(y));
                 let logical = self.a.ty(value) == Type::Bool;
-                let [meet, join] = if logical { [BinaryOp::And, BinaryOp::Or] } else { [BinaryOp::Min, BinaryOp::Max] };
-                [self.chosen(condition, x.low, y.low, meet), self.chosen(condition, x.high, y.high, join)]
+                let [meet, join] = if logical {
+                    [BinaryOp::And, BinaryOp::Or]
+                } else {
+                    [BinaryOp::Min, BinaryOp::Max]
+                };
+                [
+                    self.chosen(condition, x.low, y.low, meet),
+                    self.chosen(condition, x.high, y.high, join),
+                ]
             }
             Expr::Load(tensor, _, indices) => return self.read(tensor, &indices),
             Expr::Entry(pattern, at) => return self.entry(pattern, at),
-            Expr::Const(_) | Expr::Var(_) | Expr::Binary(..) | Expr::Reduce(..) | Expr::Search(..) => return None,
+            Expr::Const(_)
+            | Expr::Var(_)
+            | Expr::Binary(..)
+            | Expr::Reduce(..)
+            | Expr::Search(..) => return None,
         };
         Some(Interval { low, high })
     }
 
-    fn binary(&mut self, value: Value, op: BinaryOp, left: Value, right: Value) -> Option<[Value; 2]> {
+    fn binary(
+        &mut self,
+        value: Value,
+        op: BinaryOp,
+        left: Value,
+        right: Value,
+    ) -> Option<[Value; 2]> {
         use BinaryOp::*;
         let (x, y, fixed) = (self.bounds(left), self.bounds(right), !self.varies(right));
         let anything = self.anything(value);
         let a = &mut *self.a;
         let (may_wrap, logical) = (a.range(value) == Range::ALL, a.ty(left) == Type::Bool);
         let positive = fixed && a.range(right).low >= 0;
-        let low_bits = a.as_int(right).and_then(|mask| mask.checked_add(1)).filter(|&n| n > 0 && n & (n - 1) == 0);
+        let low_bits = a
+            .as_int(right)
+            .and_then(|mask| mask.checked_add(1))
+            .filter(|&n| n > 0 && n & (n - 1) == 0);
         let mut apply = |x, y| a.fold(Expr::Binary(op, [x, y]));
         Some(match op {
             And | Or if logical => [apply(x.low, y.low), apply(x.high, y.high)],
@@ -160,15 +210,32 @@ impl<'a, 'p> Tiles<'a, 'p> {
             Div | Shr if positive => [apply(x.low, right), apply(x.high, right)],
             Mul if positive && !may_wrap => [apply(x.low, right), apply(x.high, right)],
             Mul | Div if !may_wrap && (op == Mul || fixed) => {
-                let corners = [apply(x.low, y.low), apply(x.low, y.high), apply(x.high, y.low), apply(x.high, y.high)];
-                [Min, Max].map(|join| corners[1..].iter().fold(corners[0], |all, &one| a.fold(Expr::Binary(join, [all, one]))))
+                let corners = [
+                    apply(x.low, y.low),
+                    apply(x.low, y.high),
+                    apply(x.high, y.low),
+                    apply(x.high, y.high),
+                ];
+                [Min, Max].map(|join| {
+                    corners[1..].iter().fold(corners[0], |all, &one| {
+                        a.fold(Expr::Binary(join, [all, one]))
+                    })
+                })
             }
             Eq | Ne => {
-                let [must, may] = [[(x.high, y.low), (y.high, x.low)], [(x.low, y.high), (y.low, x.high)]].map(|pairs| {
+                let [must, may] = [
+                    [(x.high, y.low), (y.high, x.low)],
+                    [(x.low, y.high), (y.low, x.high)],
+                ]
+                .map(|pairs| {
                     let [first, second] = pairs.map(|(lesser, greater)| a.le(lesser, greater));
                     a.and(first, second)
                 });
-                if op == Eq { [must, may] } else { [a.not(may), a.not(must)] }
+                if op == Eq {
+                    [must, may]
+                } else {
+                    [a.not(may), a.not(must)]
+                }
             }
             Rem | And if fixed => {
                 let divisor = if op == Rem { right } else { a.int(low_bits?) };
@@ -185,9 +252,16 @@ impl<'a, 'p> Tiles<'a, 'p> {
 
     /// `x` or `y` where the tile agrees on the condition, and `join` of both where it may not.
     fn chosen(&mut self, condition: Value, x: Value, y: Value, join: BinaryOp) -> Value {
-        let Interval { low: must, high: may } = self.bounds(condition);
+        let Interval {
+            low: must,
+            high: may,
+        } = self.bounds(condition);
         let either = self.a.fold(Expr::Binary(join, [x, y]));
-        let otherwise = if must == may { y } else { self.a.select(may, either, y) };
+        let otherwise = if must == may {
+            y
+        } else {
+            self.a.select(may, either, y)
+        };
         self.a.select(must, x, otherwise)
     }
 
@@ -210,12 +284,21 @@ impl<'a, 'p> Tiles<'a, 'p> {
             (fixed, *operand) = (self.a.and(fixed, single), low);
         }
         let (exact, anything) = (self.a.fold(expr), self.anything(value));
-        Some(Interval { low: self.a.select(fixed, exact, anything.low), high: self.a.select(fixed, exact, anything.high) })
+        Some(Interval {
+            low: self.a.select(fixed, exact, anything.low),
+            high: self.a.select(fixed, exact, anything.high),
+        })
     }
 
     fn anything(&mut self, value: Value) -> Interval {
         let (range, logical) = (self.a.range(value), self.a.ty(value) == Type::Bool);
-        let [low, high] = [range.low, range.high].map(|end| if logical { self.a.bool(end != 0) } else { self.a.int(end) });
+        let [low, high] = [range.low, range.high].map(|end| {
+            if logical {
+                self.a.bool(end != 0)
+            } else {
+                self.a.int(end)
+            }
+        });
         Interval { low, high }
     }
 
@@ -228,9 +311,13 @@ impl<'a, 'p> Tiles<'a, 'p> {
             Expr::Var(_) => NOMINAL_TILE,
             Expr::Unary(UnaryOp::Neg | UnaryOp::Abs | UnaryOp::Not, x) => self.spread(x),
             Expr::Binary(op, [x, y]) => match (op, self.a.as_int(y)) {
-                (BinaryOp::Add | BinaryOp::Sub, _) => self.spread(x).saturating_add(self.spread(y) - 1),
+                (BinaryOp::Add | BinaryOp::Sub, _) => {
+                    self.spread(x).saturating_add(self.spread(y) - 1)
+                }
                 (BinaryOp::Min | BinaryOp::Max, _) => self.spread(x).max(self.spread(y)),
-                (BinaryOp::Mul, Some(factor)) => self.spread(x).saturating_mul(factor.unsigned_abs().max(1)),
+                (BinaryOp::Mul, Some(factor)) => {
+                    self.spread(x).saturating_mul(factor.unsigned_abs().max(1))
+                }
                 (BinaryOp::Div, Some(divisor @ 1..)) => self.spread(x).div_ceil(divisor as u64),
                 _ => whole,
             },

@@ -1,0 +1,174 @@
+//! Refuses a program that needs more memory than it may have.
+
+use std::fmt;
+
+use attnc_ir::{Program, Tensor};
+use attnc_lang::{Code, Diagnostic, Span, Spans};
+
+use crate::passes::memory::{Usage, always_too_large, sizes_in};
+
+/// The most bytes for one buffer, and for all of them together.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Budget {
+    pub buffer: Option<u64>,
+    pub memory: Option<u64>,
+}
+
+/// A number of bytes, shown exactly and in a larger unit.
+#[derive(Clone, Copy, Debug)]
+pub struct Bytes(pub u64);
+
+impl Budget {
+    /// The single buffers come first: they say best what to change.
+    pub fn check(
+        self,
+        program: &Program,
+        spans: &Spans,
+        usage: &Usage,
+    ) -> Result<(), Box<Diagnostic>> {
+        let accountant = Accountant {
+            program,
+            spans,
+            usage,
+        };
+        let refusal = (accountant.unaddressable())
+            .or_else(|| accountant.buffer_over(self.buffer?))
+            .or_else(|| {
+                self.buffer
+                    .or(self.memory)
+                    .and_then(|_| accountant.unbounded())
+            })
+            .or_else(|| accountant.peak_over(self.memory?));
+        refusal.map_or(Ok(()), |diagnostic| Err(Box::new(diagnostic)))
+    }
+}
+
+/// Where a tensor is declared. One that a pass made up is named after the tensor that it serves.
+pub(crate) fn span_of(program: &Program, spans: &Spans, tensor: Tensor) -> Span {
+    let model = program.tensors[tensor].name.split('.').next();
+    let models = program
+        .tensors
+        .iter()
+        .filter(|(_, info)| Some(info.name.as_str()) == model);
+    let mut candidates = [tensor]
+        .into_iter()
+        .chain(models.map(|(model, _)| model))
+        .map(|tensor| spans.tensors[tensor]);
+    candidates
+        .find(|&span| span != Span::default())
+        .unwrap_or(spans.name)
+}
+
+struct Accountant<'a> {
+    program: &'a Program,
+    spans: &'a Spans,
+    usage: &'a Usage,
+}
+
+impl Accountant<'_> {
+    fn unaddressable(&self) -> Option<Diagnostic> {
+        let (name, span) = self.describe(always_too_large(self.program, self.usage)?);
+        let error = Diagnostic::error(
+            Code::Limit,
+            format!("`{name}` has more bytes than a 64-bit address reaches"),
+        );
+        Some(
+            error
+                .primary(span, "declared here")
+                .help("make its dimensions smaller"),
+        )
+    }
+
+    fn buffer_over(&self, budget: u64) -> Option<Diagnostic> {
+        let (tensor, bytes) = self.usage.largest().filter(|largest| largest.1 > budget)?;
+        let (name, span) = self.describe(tensor);
+        let message = format!(
+            "`{name}` needs {}, but the budget for one buffer is {}",
+            Bytes(bytes),
+            Bytes(budget)
+        );
+        let error = Diagnostic::error(Code::OverBudget, message)
+            .primary(span, "this buffer is over the budget");
+        Some(error.help(self.way_out(tensor, "--max-buffer", bytes)))
+    }
+
+    fn unbounded(&self) -> Option<Diagnostic> {
+        let (tensor, size) = self
+            .usage
+            .buffers
+            .iter()
+            .find_map(|buffer| Some((buffer.tensor, buffer.bytes.err()?)))?;
+        let (name, size_name) = (self.describe(tensor).0, &self.program.sizes[size].name);
+        let message =
+            format!("the budget cannot be checked, because the size `{size_name}` has no bound");
+        let error = Diagnostic::error(Code::Unbounded, message)
+            .primary(self.spans.sizes[size], format!("`{name}` grows with this"));
+        Some(error.help(format!(
+            "bound it after the parameters, as in `where {size_name} <= 8192`"
+        )))
+    }
+
+    fn peak_over(&self, budget: u64) -> Option<Diagnostic> {
+        let Usage {
+            peak_bytes,
+            workspace_bytes,
+            ..
+        } = *self.usage;
+        let (tensor, bytes) = self.usage.largest().filter(|_| peak_bytes > budget)?;
+        let (name, span) = self.describe(tensor);
+        let message = format!(
+            "`{}` needs {} at its peak, but the memory budget is {}",
+            self.program.name,
+            Bytes(peak_bytes),
+            Bytes(budget)
+        );
+        let error = Diagnostic::error(Code::OverBudget, message)
+            .primary(
+                span,
+                format!("`{name}` is the largest buffer, with {}", Bytes(bytes)),
+            )
+            .secondary(
+                self.spans.name,
+                format!("its workspace takes {}", Bytes(workspace_bytes)),
+            );
+        Some(error.help(self.way_out(tensor, "--max-memory", peak_bytes)))
+    }
+
+    fn describe(&self, tensor: Tensor) -> (&str, Span) {
+        (
+            &self.program.tensors[tensor].name,
+            span_of(self.program, self.spans, tensor),
+        )
+    }
+
+    fn way_out(&self, tensor: Tensor, flag: &str, needed: u64) -> String {
+        let info = &self.program.tensors[tensor];
+        let sizes = sizes_in(self.program, &info.shape)
+            .map(|size| format!("`{}`", self.program.sizes[size].name));
+        let shrink = match sizes.collect::<Vec<_>>().join(" or ") {
+            sizes if sizes.is_empty() => format!("make `{}` smaller", info.name),
+            sizes => format!("lower the `where` bound of {sizes}"),
+        };
+        if needed == u64::MAX {
+            shrink
+        } else {
+            format!("{shrink}, or raise the budget (`{flag}`) to {needed}")
+        }
+    }
+}
+
+impl fmt::Display for Bytes {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let Bytes(bytes) = *self;
+        let power = bytes.checked_ilog(1024).unwrap_or(0);
+        match ["KiB", "MiB", "GiB", "TiB", "PiB", "EiB"].get((power as usize).wrapping_sub(1)) {
+            _ if bytes == u64::MAX => f.write_str("8 EiB or more"),
+            Some(unit) => write!(
+                f,
+                "{bytes} bytes ({:.1} {unit})",
+                bytes as f64 / 1024f64.powi(power as i32)
+            ),
+            None => write!(f, "{bytes} bytes"),
+        }
+    }
+}

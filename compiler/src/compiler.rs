@@ -1,0 +1,215 @@
+//! The compiler as a library.
+
+use std::fmt::Display;
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+
+use attnc_ir::{Manifest, Program};
+use attnc_lang::{Code, Diagnostic, Spans};
+
+use crate::budget::Budget;
+use crate::pipeline;
+use crate::report::Report;
+use crate::{Error, Module, Schedule, Target};
+
+/// No source or pattern file is larger. This only ends endless ones: the front end has lower limits.
+const MAX_FILE_BYTES: u64 = 512 << 20;
+
+/// Compiles sources to modules. One `Compiler` can serve any number of them.
+///
+/// ```
+/// use attnc_compiler::{Compiler, Target};
+///
+/// let source = "
+///     const D = 64;
+///     program attend(in q: f16[B, 8, M, D], in k: f16[B, 8, N, D], in v: f16[B, 8, N, D],
+///                    out o: f16[B, 8, M, D]) {
+///         o = attention(q, k, v, mask = causal);
+///     }";
+/// let compiler = Compiler::new().target(Target::Sm89).define("D", 128);
+/// let module = compiler.compile_str("attend.attn", source)?;
+/// assert!(module.ptx().contains("sm_89"));
+/// # Ok::<(), attnc_compiler::Error>(())
+/// ```
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct Compiler {
+    pub(crate) target: Target,
+    pub(crate) schedule: Schedule,
+    pub(crate) budget: Budget,
+    defines: Vec<(String, String)>,
+    /// Values that stand in for the `where` bounds when memory is counted.
+    pub(crate) sizes: Vec<(String, i64)>,
+}
+
+/// A source that the front end has accepted.
+pub(crate) struct Checked {
+    pub report: Report,
+    files: Vec<PathBuf>,
+    programs: Vec<(Program, Spans)>,
+}
+
+impl Compiler {
+    /// A compiler for [`Target::Sm80`], with no budgets.
+    pub fn new() -> Compiler {
+        Compiler::default()
+    }
+
+    /// Sets the GPU architecture.
+    pub fn target(self, target: Target) -> Compiler {
+        Compiler { target, ..self }
+    }
+
+    /// Overrides a scalar `const` or a `type`, as `-D name=value` does. The last value counts.
+    pub fn define(mut self, name: impl Into<String>, value: impl Display) -> Compiler {
+        let name = name.into();
+        self.defines.retain(|define| define.0 != name);
+        self.defines.push((name, value.to_string()));
+        self
+    }
+
+    /// Refuses a program in which one parameter, table or temporary can exceed so many bytes.
+    pub fn max_buffer(mut self, bytes: u64) -> Compiler {
+        self.budget.buffer = Some(bytes);
+        self
+    }
+
+    /// Refuses a program whose parameters, tables and workspace together can exceed so many bytes.
+    pub fn max_memory(mut self, bytes: u64) -> Compiler {
+        self.budget.memory = Some(bytes);
+        self
+    }
+
+    /// Overrides the choice of tile.
+    pub fn schedule(self, schedule: Schedule) -> Compiler {
+        Compiler { schedule, ..self }
+    }
+
+    /// Compiles a file.
+    pub fn compile_file(&self, path: impl AsRef<Path>) -> Result<Module, Error> {
+        self.finish(self.check_file(path.as_ref())?)
+    }
+
+    /// Compiles a text as if it were the file `name`: diagnostics show that name, and the paths
+    /// of `load` are relative to its folder.
+    pub fn compile_str(&self, name: &str, source: &str) -> Result<Module, Error> {
+        self.finish(self.check(Path::new(name), source.to_owned())?)
+    }
+
+    pub(crate) fn check_file(&self, path: &Path) -> Result<Checked, Error> {
+        let bytes = read(path).map_err(|error| error.to_string());
+        let source = bytes
+            .and_then(|bytes| attnc_lang::decode(&bytes))
+            .map_err(|reason| {
+                let report = Report {
+                    file: path.display().to_string(),
+                    ..Report::default()
+                };
+                report.refuse(Diagnostic::error(
+                    Code::Load,
+                    format!("cannot read `{}`: {reason}", path.display()),
+                ))
+            })?;
+        let mut checked = self.check(path, source)?;
+        checked.files.insert(0, path.to_owned());
+        Ok(checked)
+    }
+
+    fn check(&self, path: &Path, source: String) -> Result<Checked, Error> {
+        let mut files = Vec::new();
+        let lowered = lower(&source, &self.defines, &mut |name: &str| {
+            let file = path.parent().unwrap_or(Path::new("")).join(name);
+            let bytes = read(&file).map_err(|error| error.to_string())?;
+            if !files.contains(&file) {
+                files.push(file);
+            }
+            Ok(bytes)
+        });
+        let report = Report {
+            file: path.display().to_string(),
+            source,
+            diagnostics: lowered.diagnostics,
+        };
+        if report.diagnostics.iter().any(Diagnostic::is_error) {
+            return Err(Error(Box::new(report)));
+        }
+        Ok(Checked {
+            report,
+            files,
+            programs: lowered.programs,
+        })
+    }
+
+    fn finish(
+        &self,
+        Checked {
+            mut report,
+            files,
+            programs,
+        }: Checked,
+    ) -> Result<Module, Error> {
+        let mut manifest = Manifest {
+            target: self.target.name().to_owned(),
+            programs: Vec::new(),
+        };
+        let (mut plans, mut kernels) = (Vec::new(), String::new());
+        for (program, spans) in &programs {
+            match pipeline::run(self, program.clone(), spans, &mut kernels) {
+                Ok((compiled, plan)) => {
+                    manifest.programs.push(compiled);
+                    plans.push(plan);
+                }
+                Err(diagnostic) => report.diagnostics.push(*diagnostic),
+            }
+        }
+        if plans.len() < programs.len() {
+            return Err(Error(Box::new(report)));
+        }
+        let ptx = manifest.write() + &kernels;
+        let raw = programs.into_iter().map(|(program, _)| program).collect();
+        Ok(Module {
+            ptx,
+            warnings: report.render(false),
+            files,
+            report,
+            manifest,
+            raw,
+            plans,
+        })
+    }
+}
+
+fn read(path: &Path) -> io::Result<Vec<u8>> {
+    let (file, mut bytes) = (File::open(path)?, Vec::new());
+    if file.metadata()?.len() > MAX_FILE_BYTES
+        || file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)? as u64 > MAX_FILE_BYTES
+    {
+        return Err(io::Error::other(format!(
+            "it is larger than {} MiB",
+            MAX_FILE_BYTES >> 20
+        )));
+    }
+    Ok(bytes)
+}
+
+struct Lowered {
+    programs: Vec<(Program, Spans)>,
+    diagnostics: Vec<Diagnostic>,
+}
+
+/// Stands in for `attnc_lang::lower` until the front end exists.
+fn lower(
+    _: &str,
+    _: &[(String, String)],
+    _: &mut dyn FnMut(&str) -> Result<Vec<u8>, String>,
+) -> Lowered {
+    let diagnostics = vec![Diagnostic::error(
+        Code::Unsupported,
+        "there is no front end yet",
+    )];
+    Lowered {
+        programs: Vec::new(),
+        diagnostics,
+    }
+}

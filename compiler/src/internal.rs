@@ -1,0 +1,58 @@
+//! What the command line and the project's tests need. It may change in any version.
+
+use std::path::Path;
+
+use attnc_ir::{Compiled, Program, Tensor};
+
+pub use crate::budget::Bytes;
+pub use crate::module::write_whole;
+pub use crate::passes::memory::{Buffer, Usage};
+pub use crate::pipeline::Plan;
+pub use crate::report::Report;
+use crate::{Compiler, Error, Module, passes};
+
+/// Runs the front end alone, and gives its warnings.
+pub fn check(compiler: &Compiler, path: &Path) -> Result<Report, Error> {
+    compiler.check_file(path).map(|checked| checked.report)
+}
+
+/// Counts memory, for budgets too, at these run-time sizes instead of at their `where` bounds.
+pub fn with_sizes(mut compiler: Compiler, sizes: Vec<(String, i64)>) -> Compiler {
+    compiler.sizes = sizes;
+    compiler
+}
+
+/// The diagnostics of a refusal.
+pub fn report(error: &Error) -> &Report {
+    &error.0
+}
+
+/// The warnings.
+pub fn warnings(module: &Module) -> &Report {
+    &module.report
+}
+
+/// The programs as the front end made them.
+pub fn raw(module: &Module) -> &[Program] {
+    &module.raw
+}
+
+/// The programs as the manifest holds them.
+pub fn compiled(module: &Module) -> &[Compiled] {
+    &module.manifest.programs
+}
+
+/// What the passes decided about each program.
+pub fn plans(module: &Module) -> &[Plan] {
+    &module.plans
+}
+
+/// Optimises a raw program; `watch` sees it after each pass. `None` if it grows too deep.
+pub fn optimise(mut program: Program, watch: &mut dyn FnMut(&str, &Program)) -> Option<Program> {
+    passes::optimise(&mut program, watch).ok().map(|_| program)
+}
+
+/// The `inout` that makes replaying an optimised program unsafe.
+pub fn accumulator(program: &Program) -> Option<Tensor> {
+    passes::capture::accumulator(program)
+}

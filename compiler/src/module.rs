@@ -1,0 +1,82 @@
+//! A compiled source.
+
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::{fmt, fs};
+
+use attnc_ir::{Manifest, Program};
+
+use crate::pipeline::Plan;
+use crate::report::Report;
+
+/// Every program of one source, compiled for one target.
+#[derive(Clone)]
+pub struct Module {
+    pub(crate) ptx: String,
+    pub(crate) warnings: String,
+    pub(crate) files: Vec<PathBuf>,
+    pub(crate) report: Report,
+    pub(crate) manifest: Manifest,
+    pub(crate) raw: Vec<Program>,
+    pub(crate) plans: Vec<Plan>,
+}
+
+impl Module {
+    /// The module's text: ASCII PTX, with its manifest in comments. `attnc-runtime` loads it.
+    pub fn ptx(&self) -> &str {
+        &self.ptx
+    }
+
+    /// The warnings, rendered for people; empty if there are none.
+    pub fn warnings(&self) -> &str {
+        &self.warnings
+    }
+
+    /// The files that were read: the source if it is a file, then whatever it loads.
+    pub fn files(&self) -> &[PathBuf] {
+        &self.files
+    }
+
+    /// Writes [`Module::ptx`] to a file. On failure an existing file is left as it was.
+    pub fn write(&self, path: impl AsRef<Path>) -> io::Result<()> {
+        write_whole(path.as_ref(), self.ptx.as_bytes())
+    }
+}
+
+impl fmt::Debug for Module {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let programs: Vec<_> = self.raw.iter().map(|program| &program.name).collect();
+        let mut fields = f.debug_struct("Module");
+        fields
+            .field("target", &self.manifest.target)
+            .field("programs", &programs)
+            .finish_non_exhaustive()
+    }
+}
+
+/// Writes a file under another name and then renames it, so that nobody sees half of it.
+pub fn write_whole(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    let existing = fs::metadata(path).ok();
+    if existing
+        .as_ref()
+        .is_some_and(|existing| !existing.is_file())
+    {
+        // A device or a pipe, such as standard output, must not be replaced.
+        return fs::write(path, bytes);
+    }
+    let path = fs::canonicalize(path).unwrap_or_else(|_| path.to_owned());
+    let folder = path
+        .parent()
+        .filter(|folder| !folder.as_os_str().is_empty());
+    // Unlike a plain temporary file, this one gets the permissions of any new file.
+    let mut file = tempfile::Builder::new().make_in(folder.unwrap_or(Path::new(".")), |name| {
+        fs::File::create_new(name)
+    })?;
+    file.write_all(bytes)?;
+    if let Some(existing) = existing {
+        file.as_file().set_permissions(existing.permissions())?;
+    }
+    file.persist(path)
+        .map(drop)
+        .map_err(|refused| refused.error)
+}

@@ -1,0 +1,80 @@
+//! One program's way from the front end to the module.
+
+use attnc_ir::{Compiled, LaunchPlan, MAX_DEPTH, Program, Size};
+use attnc_lang::{Code, Diagnostic, Spans};
+
+use crate::Compiler;
+use crate::budget::span_of;
+use crate::passes::memory::{self, Usage};
+use crate::passes::{self, TooDeep, capture};
+
+/// What the passes decided about one program, beyond what the module records.
+#[derive(Clone, Debug)]
+pub struct Plan {
+    /// Fusions, removals and copies, one sentence each.
+    pub notes: Vec<String>,
+    /// Its memory.
+    pub usage: Usage,
+}
+
+/// Compiles a raw program, and appends its kernels' text.
+pub(crate) fn run(
+    options: &Compiler,
+    mut program: Program,
+    spans: &Spans,
+    _kernels: &mut String,
+) -> Result<(Compiled, Plan), Box<Diagnostic>> {
+    let notes = passes::optimise(&mut program, &mut |_, _| {})
+        .map_err(|error| too_deep(&program, spans, error))?;
+    let (scratch, _) = (Vec::new(), options.schedule);
+
+    let lifetimes = memory::lifetimes(&program, &scratch);
+    let memory = memory::plan(&program, &lifetimes);
+    let usage = Usage::of(
+        &program,
+        &memory,
+        &lifetimes,
+        &given_sizes(options, &program),
+    );
+    options.budget.check(&program, spans, &usage)?;
+    let capture = capture::capture(&program, &memory);
+
+    let launch = LaunchPlan {
+        words: vec![program.exprs.int(0)],
+        ..LaunchPlan::default()
+    };
+    let mut compiled = Compiled {
+        program,
+        memory,
+        capture,
+        launch,
+    };
+    passes::compact(&mut compiled).map_err(|error| too_deep(&compiled.program, spans, error))?;
+    debug_assert_eq!(compiled.verify(), Ok(()));
+    Ok((compiled, Plan { notes, usage }))
+}
+
+fn given_sizes(options: &Compiler, program: &Program) -> Vec<(Size, i64)> {
+    let value = |name: &str| {
+        options
+            .sizes
+            .iter()
+            .rfind(|given| given.0 == name)
+            .map(|given| given.1)
+    };
+    program
+        .sizes
+        .iter()
+        .filter_map(|(size, info)| Some((size, value(&info.name)?)))
+        .collect()
+}
+
+fn too_deep(program: &Program, spans: &Spans, TooDeep(target): TooDeep) -> Diagnostic {
+    let span = target.map_or(spans.name, |tensor| span_of(program, spans, tensor));
+    Diagnostic::error(
+        Code::Limit,
+        format!("an expression becomes more than {MAX_DEPTH} operations deep"),
+    )
+    .primary(span, "in computing this")
+    .help("store a part of it in a tensor with `let`, or use fewer views of views")
+}
