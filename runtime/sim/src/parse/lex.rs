@@ -36,12 +36,17 @@ impl<'a> Lexer<'a> {
             token: Token::End,
             line: 1,
         };
-        lexer.next().map_err(|error| error.at(lexer.line))?;
+        lexer.next()?;
         Ok(lexer)
     }
 
     /// Returns the current token and moves past it.
     pub fn next(&mut self) -> Result<Token<'a>> {
+        let token = self.scan().map_err(|error| error.at(self.line))?;
+        Ok(std::mem::replace(&mut self.token, token))
+    }
+
+    fn scan(&mut self) -> Result<Token<'a>> {
         self.skip_blanks()?;
         let in_name = |byte: u8| byte.is_ascii_alphanumeric() || matches!(byte, b'_' | b'$');
         let bytes = self.rest.as_bytes();
@@ -80,7 +85,7 @@ impl<'a> Lexer<'a> {
             Some(&byte) => (Token::Mark(byte.into()), 1),
         };
         self.rest = &self.rest[len..];
-        Ok(std::mem::replace(&mut self.token, token))
+        Ok(token)
     }
 
     fn skip_blanks(&mut self) -> Result<()> {

@@ -68,6 +68,11 @@ pub struct Shared {
     records: Vec<[Vec<Touch>; 3]>,
 }
 
+impl Record {
+    /// The reads come first.
+    const ALL: [Self; 3] = [Self::Read, Self::AsyncRead, Self::Twin];
+}
+
 impl Source {
     fn is_async_proxy(self) -> bool {
         matches!(self, Self::Tensor | Self::Wgmma)
@@ -183,6 +188,9 @@ impl Shared {
                 _ => false,
             };
             if twin {
+                if touch.source == Source::Atomic {
+                    self.check_records(view, touch, index, bytes.start, &Record::ALL[..2])?;
+                }
                 self.record(index, view.warp as usize, Record::Twin, touch);
                 all_new = false;
                 continue;
@@ -190,7 +198,7 @@ impl Shared {
             if !ordered {
                 return Err(hazard(view, touch, "write", &last, "write", bytes.start));
             }
-            self.check_records(view, touch, index, bytes.start)?;
+            self.check_records(view, touch, index, bytes.start, &Record::ALL)?;
             self.cells[index] = Cell {
                 write: *touch,
                 records: [0; 3],
@@ -232,8 +240,15 @@ impl Shared {
     }
 
     #[inline]
-    fn check_records(&self, view: &View, touch: &Touch, index: usize, offset: usize) -> Result<()> {
-        for kind in [Record::Read, Record::AsyncRead, Record::Twin] {
+    fn check_records(
+        &self,
+        view: &View,
+        touch: &Touch,
+        index: usize,
+        offset: usize,
+        kinds: &[Record],
+    ) -> Result<()> {
+        for &kind in kinds {
             for (warp, earlier) in self.records_of(index, kind) {
                 let ordered = match kind {
                     Record::Read => follows_read(view, touch, warp, earlier),
