@@ -14,6 +14,7 @@ mod launch;
 mod memory;
 mod operators;
 mod pattern;
+mod print;
 mod program;
 mod range;
 mod reference;

@@ -1,0 +1,5 @@
+//! Tests of the optimiser's passes.
+
+mod properties;
+mod random;
+mod world;

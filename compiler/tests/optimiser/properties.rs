@@ -1,0 +1,108 @@
+//! Seeded property tests against the evaluator. `ATTNC_SEEDS` asks for more cases.
+
+use attnc_compiler::internal::optimise;
+use attnc_ir::{Attention, DType, Keys, Layout, Map, Op, Program, Queries, Scalar, TensorKind, Var};
+use fastrand::Rng;
+
+use crate::random::{Generator, integer};
+use crate::world::{Probe, World};
+
+pub fn seeds(usual: u64) -> std::ops::Range<u64> {
+    0..std::env::var("ATTNC_SEEDS").map_or(usual, |count| count.parse().unwrap())
+}
+
+fn optimised(raw: &Program) -> Program {
+    raw.verify().unwrap();
+    let program = optimise(raw.clone(), &mut |_, _| {}).unwrap();
+    assert_eq!(program.verify_optimised(), Ok(()), "{raw}\n{program}");
+    program
+}
+
+/// Data that runs, as document ids do, or that is noise.
+fn contents(rng: &mut Rng) -> impl FnMut(&str, DType, i64) -> i64 {
+    let (mut last, run) = (0, [1, 8, 60][rng.usize(..3)]);
+    move |name, dtype, _| {
+        if rng.u8(..run) == 0 {
+            last = if dtype == DType::Bool { rng.i64(..2) & 1 } else { integer(rng) };
+        }
+        if name == "lengths" { rng.i64(20..90) } else { last }
+    }
+}
+
+#[test]
+fn simplifying_changes_no_value() {
+    for seed in seeds(4000) {
+        let mut g = Generator::new(seed, &[Var::Index(0), Var::Index(1)]);
+        g.vars.splice(0..0, g.program.sizes.keys().map(Var::Size));
+        let (dtype, value) = match seed % 4 {
+            0 => (DType::Bool, g.condition(3)),
+            1 => (DType::F32, g.float(4)),
+            _ => (DType::I64, g.int(5)),
+        };
+        let target = g.tensor("result", dtype, TensorKind::Out, vec![g.size(0), g.size(1)]);
+        g.program.ops.push(Op::Map(Map { target, value }));
+        let (raw, program) = (&g.program, optimised(&g.program));
+        let [Op::Map(map)] = &program.ops[..] else { panic!("{program}") };
+        let sizes = [g.rng.i64(1..5), g.rng.i64(1..20)];
+        let world = World::new(raw, &sizes, contents(&mut g.rng));
+        let (mut before, mut after) = (Probe::new(raw, &world), Probe::new(&program, &world));
+        for (row, column) in (0..sizes[0]).flat_map(|row| (0..sizes[1]).map(move |column| (row, column))) {
+            [&mut before, &mut after].map(|probe| probe.set(&[(Var::Index(0), row), (Var::Index(1), column)]));
+            let results = [before.get(value), after.get(map.value)];
+            let both_nan = results.iter().all(|x| matches!(x, Scalar::Float(x) if x.is_nan()));
+            assert!(results[0] == results[1] || both_nan, "seed {seed} at {row}, {column}: {results:?}\n{raw}\n{program}");
+        }
+    }
+}
+
+#[test]
+fn folding_keeps_every_element_and_tile_tests_never_lie() {
+    let (mut skipped, mut empty) = (0, 0);
+    for seed in seeds(1500) {
+        let mut g = Generator::new(seed, &[Var::Batch, Var::Head, Var::QLen, Var::KvLen, Var::Query, Var::Query, Var::Key, Var::Key]);
+        let mask = g.condition(seed as u32 % 4);
+        add_attention(&mut g, mask);
+        let (raw, program) = (&g.program, optimised(&g.program));
+        let sizes = [g.rng.i64(1..12), g.rng.i64(1..80)];
+        let mut world = World::new(raw, &sizes, contents(&mut g.rng));
+        world.summarise(&program);
+        let tile = [g.rng.i64(1..3), g.rng.i64(1..7), g.rng.i64(1..40)];
+        let tally = world.check(raw, &program, g.rng.i64(0..2), tile);
+        let tally = tally.unwrap_or_else(|failure| panic!("seed {seed}, sizes {sizes:?}, tile {tile:?}: {failure}\n{raw}\n{program}"));
+        (skipped, empty) = (skipped + tally.skipped, empty + tally.empty);
+    }
+    assert!(skipped * 2 > empty, "only {skipped} of {empty} empty tiles are skipped, so little was tested");
+}
+
+/// Two sequences and two heads, over dense or paged keys.
+fn add_attention(g: &mut Generator, mask: attnc_ir::Value) {
+    let slots = g.pick(&[1, 3, 16]);
+    let [one, two, pool, slots] = [1, 2, 5, slots].map(|n| g.program.exprs.int(n));
+    let rows = vec![two, two, g.size(0), one];
+    let len = g.rng.bool().then(|| g.tensor("lengths", DType::I32, TensorKind::In, vec![two]));
+    let (keys, shape) = if g.rng.u8(..5) == 0 {
+        let table = g.tensor("pages", DType::I64, TensorKind::In, vec![two, pool]);
+        (Keys::Paged { table, len }, vec![pool, two, slots, one])
+    } else {
+        (Keys::Dense { len }, vec![two, two, g.size(1), one])
+    };
+    let k = g.tensor("k", DType::F32, TensorKind::In, shape);
+    let attention = Attention {
+        q: g.tensor("q", DType::F32, TensorKind::In, rows.clone()),
+        k,
+        v: k,
+        layout: Layout::Bhsd,
+        batch: two,
+        queries: Queries::Dense { len: None },
+        keys,
+        scale: g.program.exprs.float(1.0),
+        score: g.program.exprs.var(Var::Score),
+        mask,
+        sink: None,
+        out: g.tensor("o", DType::F32, TensorKind::Out, rows),
+        lse: None,
+        epilogue: None,
+        folded: None,
+    };
+    g.program.ops.push(Op::Attention(Box::new(attention)));
+}
