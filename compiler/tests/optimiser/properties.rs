@@ -47,7 +47,7 @@ fn simplifying_changes_no_value() {
         let world = World::new(raw, &sizes, contents(&mut g.rng));
         let (mut before, mut after) = (Probe::new(raw, &world), Probe::new(&program, &world));
         for (row, column) in (0..sizes[0]).flat_map(|row| (0..sizes[1]).map(move |column| (row, column))) {
-            [&mut before, &mut after].map(|probe| probe.set(&[(Var::Index(0), row), (Var::Index(1), column)]));
+            for probe in [&mut before, &mut after] { probe.set(&[(Var::Index(0), row), (Var::Index(1), column)]); }
             let results = [before.get(value), after.get(map.value)];
             let both_nan = results.iter().all(|x| matches!(x, Scalar::Float(x) if x.is_nan()));
             assert!(results[0] == results[1] || both_nan, "seed {seed} at {row}, {column}: {results:?}\n{raw}\n{program}");

@@ -79,12 +79,12 @@ impl World {
                 let (mut visible, mut residual) = (vec![0; kv_len as usize], vec![0; kv_len as usize]);
                 let (mut lowest, mut highest) = (kv_len, 0);
                 for (h, i) in (h0..=h1).flat_map(|h| (i0..=i1).map(move |i| (h, i))) {
-                    [&mut before, &mut after].map(|probe| probe.set(&[(Var::Head, h), (Var::Query, i)]));
+                    for probe in [&mut before, &mut after] { probe.set(&[(Var::Head, h), (Var::Query, i)]); }
                     let [first, end] = [folded.first, folded.end].map(|value| after.int(value));
                     ensure([first, end].iter().all(|key| (0..=kv_len).contains(key)), || format!("row {h}, {i} has keys {first}..{end}"))?;
                     (lowest, highest) = (lowest.min(first), highest.max(end));
                     for j in 0..kv_len {
-                        [&mut before, &mut after].map(|probe| probe.set(&[(Var::Key, j)]));
+                        for probe in [&mut before, &mut after] { probe.set(&[(Var::Key, j)]); }
                         let masked = before.int(attention(raw).mask) == 1;
                         let present = folded.page.is_none_or(|page| (0..pool).contains(&after.int(page)));
                         let rest = folded.residual.is_none_or(|tests| after.int(tests.element) == 1);
