@@ -1,11 +1,12 @@
 //! The compiler as a library.
 
+use std::collections::BTreeSet;
 use std::fmt::Display;
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
-use attnc_ir::{Manifest, Program};
+use attnc_ir::{Manifest, Program, SIZE_LIMIT};
 use attnc_lang::{Code, Diagnostic, Spans};
 
 use crate::budget::Budget;
@@ -149,6 +150,13 @@ impl Compiler {
             programs,
         }: Checked,
     ) -> Result<Module, Error> {
+        if let Some(diagnostic) = self
+            .sizes
+            .iter()
+            .find_map(|(name, value)| refuse_size(&programs, name, *value))
+        {
+            return Err(report.refuse(diagnostic));
+        }
         let mut manifest = Manifest {
             target: self.target.name().to_owned(),
             programs: Vec::new(),
@@ -178,6 +186,41 @@ impl Compiler {
             plans,
         })
     }
+}
+
+/// Why a run-time size cannot be given this value.
+fn refuse_size(programs: &[(Program, Spans)], name: &str, value: i64) -> Option<Diagnostic> {
+    let sizes = programs.iter().flat_map(|(program, spans)| {
+        program
+            .sizes
+            .iter()
+            .map(|(size, info)| (info, spans.sizes[size]))
+    });
+    let (named, others): (Vec<_>, Vec<_>) = sizes.partition(|(info, _)| info.name == name);
+    if named.is_empty() {
+        let known: BTreeSet<_> = others
+            .iter()
+            .map(|(info, _)| format!("`{}`", info.name))
+            .collect();
+        let help = match Vec::from_iter(known).join(", ") {
+            known if known.is_empty() => {
+                "every dimension is a constant; `-D` overrides a `const`".to_owned()
+            }
+            known => format!("the sizes are {known}"),
+        };
+        return Some(
+            Diagnostic::error(
+                Code::UnknownName,
+                format!("there is no run-time size `{name}`"),
+            )
+            .help(help),
+        );
+    }
+    named.into_iter().find_map(|(info, span)| {
+        let max = info.max.unwrap_or(SIZE_LIMIT - 1);
+        let error = Diagnostic::error(Code::Size, format!("`{name}` cannot be {value}"));
+        (!(0..=max).contains(&value)).then(|| error.primary(span, format!("it is from 0 to {max}")))
+    })
 }
 
 fn read(path: &Path) -> io::Result<Vec<u8>> {

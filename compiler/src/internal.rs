@@ -2,12 +2,13 @@
 
 use std::path::Path;
 
-use attnc_ir::{Compiled, Program, Tensor};
+use attnc_ir::{Compiled, Program};
 
 pub use crate::budget::Bytes;
+pub use crate::explain::{Explanation, stages};
 pub use crate::module::write_whole;
 pub use crate::passes::memory::{Buffer, Usage};
-pub use crate::pipeline::Plan;
+pub use crate::pipeline::{Plan, Tile};
 pub use crate::report::Report;
 use crate::{Compiler, Error, Module, passes};
 
@@ -50,9 +51,4 @@ pub fn plans(module: &Module) -> &[Plan] {
 /// Optimises a raw program; `watch` sees it after each pass. `None` if it grows too deep.
 pub fn optimise(mut program: Program, watch: &mut dyn FnMut(&str, &Program)) -> Option<Program> {
     passes::optimise(&mut program, watch).ok().map(|_| program)
-}
-
-/// The `inout` that makes replaying an optimised program unsafe.
-pub fn accumulator(program: &Program) -> Option<Tensor> {
-    passes::capture::accumulator(program)
 }

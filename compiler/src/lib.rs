@@ -4,6 +4,7 @@
 
 mod budget;
 mod compiler;
+mod explain;
 #[doc(hidden)]
 pub mod internal;
 mod module;

@@ -1,5 +1,7 @@
 //! One program's way from the front end to the module.
 
+use std::collections::BTreeMap;
+
 use attnc_ir::{Compiled, LaunchPlan, MAX_DEPTH, Program, Size};
 use attnc_lang::{Code, Diagnostic, Spans};
 
@@ -15,6 +17,31 @@ pub struct Plan {
     pub notes: Vec<String>,
     /// Its memory.
     pub usage: Usage,
+    /// The sizes at which memory was counted instead of at their bounds.
+    pub sizes: Vec<(Size, i64)>,
+    /// Each attention's tile, by its position among the operations.
+    pub tiles: BTreeMap<usize, Tile>,
+}
+
+/// The queries and keys that a block of an attention's kernel takes at a time.
+#[derive(Clone, Debug)]
+pub struct Tile {
+    /// Queries of one head.
+    pub rows: u32,
+    /// Keys.
+    pub keys: u32,
+    /// The schedule, for people: a line for each of the attention's paths.
+    pub description: Vec<String>,
+}
+
+impl Default for Tile {
+    fn default() -> Self {
+        Tile {
+            rows: 128,
+            keys: 64,
+            description: Vec::new(),
+        }
+    }
 }
 
 /// Compiles a raw program, and appends its kernels' text.
@@ -30,12 +57,8 @@ pub(crate) fn run(
 
     let lifetimes = memory::lifetimes(&program, &scratch);
     let memory = memory::plan(&program, &lifetimes);
-    let usage = Usage::of(
-        &program,
-        &memory,
-        &lifetimes,
-        &given_sizes(options, &program),
-    );
+    let sizes = given_sizes(options, &program);
+    let usage = Usage::of(&program, &memory, &lifetimes, &sizes);
     options.budget.check(&program, spans, &usage)?;
     let capture = capture::capture(&program, &memory);
 
@@ -51,7 +74,15 @@ pub(crate) fn run(
     };
     passes::compact(&mut compiled).map_err(|error| too_deep(&compiled.program, spans, error))?;
     debug_assert_eq!(compiled.verify(), Ok(()));
-    Ok((compiled, Plan { notes, usage }))
+    Ok((
+        compiled,
+        Plan {
+            notes,
+            usage,
+            sizes,
+            tiles: BTreeMap::new(),
+        },
+    ))
 }
 
 fn given_sizes(options: &Compiler, program: &Program) -> Vec<(Size, i64)> {

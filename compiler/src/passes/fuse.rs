@@ -5,7 +5,7 @@ use attnc_ir::{
 };
 
 use super::algebra::Algebra;
-use super::graph::{Graph, loads, reads, roots, writes};
+use super::graph::{Graph, loads, operands, reads, roots, writes};
 use super::hazards::reads_its_target;
 use super::simplify::simplify_op;
 use super::{Notes, in_shape, shape};
@@ -54,20 +54,36 @@ pub(super) fn fuse_closures(program: &mut Program, notes: &mut Notes) {
 
 /// The consumer with the producer inside it, where that is correct and saves work.
 fn inline(program: &mut Program, producer: &Map, mut consumer: Op) -> Option<Op> {
-    let domain = match &consumer {
-        Op::Map(map) => shape(program, map.target),
-        Op::Scatter(scatter) => scatter.shape.clone(),
-        Op::Attention(_) | Op::Merge(_) => return None,
-    };
     let uses = loads(program, roots(&consumer)).filter(|load| load.0 == producer.target);
     let uses: Vec<Vec<Value>> = uses.map(|load| load.1.to_vec()).collect();
     let counted = |&index: &Value| program.exprs.captures(index).intersects(Captures::COUNTERS);
     if uses.len() > MAX_COPIES || uses.iter().flatten().any(counted) {
         return None;
     }
-    if is_heavy(program, producer.value)
-        && !matches!(&uses[..], [at] if reads_each_once(program, &domain, at))
-    {
+    let domain = shape(program, consumer.targets()[0]);
+    let mut over = |domain: &[Value]| {
+        !is_heavy(program, producer.value)
+            || matches!(&uses[..], [at] if reads_each_once(program, domain, at))
+    };
+    let saves_work = match &consumer {
+        Op::Map(_) => over(&domain),
+        Op::Scatter(scatter) => over(&scatter.shape),
+        // A mask or a bias with an element for each pair is as large as the scores themselves.
+        Op::Attention(_) => {
+            let per_pair = |at: &Vec<Value>| {
+                [Var::Query, Var::Key]
+                    .iter()
+                    .all(|&var| at.iter().any(|&index| program.exprs.uses(index, var)))
+            };
+            !operands(&consumer)
+                .iter()
+                .any(|&tensor| program.storage(tensor) == producer.target)
+                && uses.iter().all(per_pair)
+                && !is_long(program, producer.value)
+        }
+        Op::Merge(_) => false,
+    };
+    if !saves_work {
         return None;
     }
     for value in consumer.values_mut() {
@@ -101,19 +117,26 @@ fn element(program: &mut Program, producer: &Map, at: &[Value]) -> Value {
     exprs.select(within, stored, zero)
 }
 
-fn is_heavy(program: &Program, value: Value) -> bool {
-    use UnaryOp::*;
+/// Whether it has many nodes, or a loop.
+fn is_long(program: &Program, value: Value) -> bool {
     let nodes = program.exprs.reachable([value]);
     nodes.len() > LIGHT_NODES
-        || nodes.iter().any(|&node| {
-            matches!(
-                program.exprs[node],
-                Expr::Reduce(..)
-                    | Expr::Entry(..)
-                    | Expr::Binary(BinaryOp::Pow, _)
-                    | Expr::Unary(Exp | Exp2 | Log | Log2 | Tanh | Sigmoid | Sin | Cos, _)
-            )
-        })
+        || nodes
+            .iter()
+            .any(|&node| matches!(program.exprs[node], Expr::Reduce(..)))
+}
+
+fn is_heavy(program: &Program, value: Value) -> bool {
+    use UnaryOp::*;
+    let costly = |node: Value| {
+        matches!(
+            program.exprs[node],
+            Expr::Entry(..)
+                | Expr::Binary(BinaryOp::Pow, _)
+                | Expr::Unary(Exp | Exp2 | Log | Log2 | Tanh | Sigmoid | Sin | Cos, _)
+        )
+    };
+    is_long(program, value) || program.exprs.reachable([value]).into_iter().any(costly)
 }
 
 /// Whether a read at `at` meets each element at most once over `domain`, and goes along rows, so

@@ -143,7 +143,7 @@ pub(super) fn loads(
 }
 
 /// The tensors that an operation reads other than through an expression.
-fn operands(op: &Op) -> Vec<Tensor> {
+pub(super) fn operands(op: &Op) -> Vec<Tensor> {
     match op {
         Op::Map(_) | Op::Scatter(_) => Vec::new(),
         Op::Merge(merge) => merge

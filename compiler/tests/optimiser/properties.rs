@@ -1,7 +1,9 @@
 //! Seeded property tests against the evaluator. `ATTNC_SEEDS` asks for more cases.
 
 use attnc_compiler::internal::optimise;
-use attnc_ir::{Attention, DType, Keys, Layout, Map, Op, Program, Queries, Scalar, TensorKind, Var};
+use attnc_ir::{
+    Attention, DType, Keys, Layout, Map, Op, Program, Queries, Scalar, TensorKind, Var,
+};
 use fastrand::Rng;
 
 use crate::random::{Generator, integer};
@@ -23,9 +25,17 @@ fn contents(rng: &mut Rng) -> impl FnMut(&str, DType, i64) -> i64 {
     let (mut last, run) = (0, [1, 8, 60][rng.usize(..3)]);
     move |name, dtype, _| {
         if rng.u8(..run) == 0 {
-            last = if dtype == DType::Bool { rng.i64(..2) & 1 } else { integer(rng) };
+            last = if dtype == DType::Bool {
+                rng.i64(..2) & 1
+            } else {
+                integer(rng)
+            };
         }
-        if name == "lengths" { rng.i64(20..90) } else { last }
+        if name == "lengths" {
+            rng.i64(20..90)
+        } else {
+            last
+        }
     }
 }
 
@@ -42,15 +52,26 @@ fn simplifying_changes_no_value() {
         let target = g.tensor("result", dtype, TensorKind::Out, vec![g.size(0), g.size(1)]);
         g.program.ops.push(Op::Map(Map { target, value }));
         let (raw, program) = (&g.program, optimised(&g.program));
-        let [Op::Map(map)] = &program.ops[..] else { panic!("{program}") };
+        let [Op::Map(map)] = &program.ops[..] else {
+            panic!("{program}")
+        };
         let sizes = [g.rng.i64(1..5), g.rng.i64(1..20)];
         let world = World::new(raw, &sizes, contents(&mut g.rng));
         let (mut before, mut after) = (Probe::new(raw, &world), Probe::new(&program, &world));
-        for (row, column) in (0..sizes[0]).flat_map(|row| (0..sizes[1]).map(move |column| (row, column))) {
-            for probe in [&mut before, &mut after] { probe.set(&[(Var::Index(0), row), (Var::Index(1), column)]); }
+        for (row, column) in
+            (0..sizes[0]).flat_map(|row| (0..sizes[1]).map(move |column| (row, column)))
+        {
+            for probe in [&mut before, &mut after] {
+                probe.set(&[(Var::Index(0), row), (Var::Index(1), column)]);
+            }
             let results = [before.get(value), after.get(map.value)];
-            let both_nan = results.iter().all(|x| matches!(x, Scalar::Float(x) if x.is_nan()));
-            assert!(results[0] == results[1] || both_nan, "seed {seed} at {row}, {column}: {results:?}\n{raw}\n{program}");
+            let both_nan = results
+                .iter()
+                .all(|x| matches!(x, Scalar::Float(x) if x.is_nan()));
+            assert!(
+                results[0] == results[1] || both_nan,
+                "seed {seed} at {row}, {column}: {results:?}\n{raw}\n{program}"
+            );
         }
     }
 }
@@ -59,7 +80,19 @@ fn simplifying_changes_no_value() {
 fn folding_keeps_every_element_and_tile_tests_never_lie() {
     let (mut skipped, mut empty) = (0, 0);
     for seed in seeds(1500) {
-        let mut g = Generator::new(seed, &[Var::Batch, Var::Head, Var::QLen, Var::KvLen, Var::Query, Var::Query, Var::Key, Var::Key]);
+        let mut g = Generator::new(
+            seed,
+            &[
+                Var::Batch,
+                Var::Head,
+                Var::QLen,
+                Var::KvLen,
+                Var::Query,
+                Var::Query,
+                Var::Key,
+                Var::Key,
+            ],
+        );
         let mask = g.condition(seed as u32 % 4);
         add_attention(&mut g, mask);
         let (raw, program) = (&g.program, optimised(&g.program));
@@ -68,10 +101,15 @@ fn folding_keeps_every_element_and_tile_tests_never_lie() {
         world.summarise(&program);
         let tile = [g.rng.i64(1..3), g.rng.i64(1..7), g.rng.i64(1..40)];
         let tally = world.check(raw, &program, g.rng.i64(0..2), tile);
-        let tally = tally.unwrap_or_else(|failure| panic!("seed {seed}, sizes {sizes:?}, tile {tile:?}: {failure}\n{raw}\n{program}"));
+        let tally = tally.unwrap_or_else(|failure| {
+            panic!("seed {seed}, sizes {sizes:?}, tile {tile:?}: {failure}\n{raw}\n{program}")
+        });
         (skipped, empty) = (skipped + tally.skipped, empty + tally.empty);
     }
-    assert!(skipped * 2 > empty, "only {skipped} of {empty} empty tiles are skipped, so little was tested");
+    assert!(
+        skipped * 2 > empty,
+        "only {skipped} of {empty} empty tiles are skipped, so little was tested"
+    );
 }
 
 /// Two sequences and two heads, over dense or paged keys.
@@ -79,7 +117,10 @@ fn add_attention(g: &mut Generator, mask: attnc_ir::Value) {
     let slots = g.pick(&[1, 3, 16]);
     let [one, two, pool, slots] = [1, 2, 5, slots].map(|n| g.program.exprs.int(n));
     let rows = vec![two, two, g.size(0), one];
-    let len = g.rng.bool().then(|| g.tensor("lengths", DType::I32, TensorKind::In, vec![two]));
+    let len = g
+        .rng
+        .bool()
+        .then(|| g.tensor("lengths", DType::I32, TensorKind::In, vec![two]));
     let (keys, shape) = if g.rng.u8(..5) == 0 {
         let table = g.tensor("pages", DType::I64, TensorKind::In, vec![two, pool]);
         (Keys::Paged { table, len }, vec![pool, two, slots, one])

@@ -13,7 +13,10 @@ const PREFIX: u8 = 9;
 
 impl fmt::Display for Program {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let bounded = self.sizes.values().filter_map(|size| Some(format!("{} <= {}", size.name, size.max?)));
+        let bounded = self
+            .sizes
+            .values()
+            .filter_map(|size| Some(format!("{} <= {}", size.name, size.max?)));
         match comma_separated(bounded).as_str() {
             "" => writeln!(f, "program {}", self.name)?,
             bounds => writeln!(f, "program {} where {bounds}", self.name)?,
@@ -25,14 +28,26 @@ impl fmt::Display for Program {
                 TensorKind::View(view) => {
                     let at = view.indices.iter().map(|index| {
                         let terms = index.factors.iter().enumerate().filter(|term| *term.1 != 0);
-                        let terms = terms.map(|(axis, &factor)| if factor == 1 { format!("x{axis}") } else { format!("x{axis} * {factor}") });
+                        let terms = terms.map(|(axis, &factor)| {
+                            if factor == 1 {
+                                format!("x{axis}")
+                            } else {
+                                format!("x{axis} * {factor}")
+                            }
+                        });
                         let mut terms: Vec<String> = terms.collect();
                         if terms.is_empty() || self.exprs.as_int(index.offset) != Some(0) {
                             terms.push(self.show(index.offset));
                         }
                         terms.join(" + ")
                     });
-                    writeln!(f, "  view {}: {ty} = {}[{}]", info.name, self.tensors[view.base].name, comma_separated(at))?;
+                    writeln!(
+                        f,
+                        "  view {}: {ty} = {}[{}]",
+                        info.name,
+                        self.tensors[view.base].name,
+                        comma_separated(at)
+                    )?;
                 }
                 kind => writeln!(f, "  {} {}: {ty}", kind.name(), info.name)?,
             }
@@ -60,7 +75,11 @@ impl Program {
     pub fn show(&self, value: Value) -> String {
         let printer = Printer::new(self, [value]);
         let text = &printer.texts[&value].0;
-        if printer.definitions.is_empty() { text.clone() } else { format!("{{ {}; {text} }}", printer.definitions.join("; ")) }
+        if printer.definitions.is_empty() {
+            text.clone()
+        } else {
+            format!("{{ {}; {text} }}", printer.definitions.join("; "))
+        }
     }
 
     /// A tensor's element type and extents, as in `f16[B, 64]`.
@@ -74,14 +93,29 @@ impl Program {
 
     /// An operation's kind and tensors, without its expressions.
     pub fn show_op(&self, op: &Op) -> String {
-        let names = |tensors: &[Tensor]| comma_separated(tensors.iter().map(|&tensor| self.tensors[tensor].name.clone()));
+        let names = |tensors: &[Tensor]| {
+            comma_separated(
+                tensors
+                    .iter()
+                    .map(|&tensor| self.tensors[tensor].name.clone()),
+            )
+        };
         let targets = names(&op.targets());
         match op {
             Op::Map(_) => format!("{targets} = closure"),
-            Op::Scatter(scatter) => format!("scatter into {targets} over [{}]", comma_separated(scatter.shape.iter().map(|&extent| self.show(extent)))),
-            Op::Merge(merge) => format!("{targets} = merge({})", names(&merge.sides.map(<[Tensor; 2]>::from).concat())),
+            Op::Scatter(scatter) => format!(
+                "scatter into {targets} over [{}]",
+                comma_separated(scatter.shape.iter().map(|&extent| self.show(extent)))
+            ),
+            Op::Merge(merge) => format!(
+                "{targets} = merge({})",
+                names(&merge.sides.map(<[Tensor; 2]>::from).concat())
+            ),
             Op::Attention(attention) => {
-                let mut text = format!("{targets} = attention({}", names(&[attention.q, attention.k, attention.v]));
+                let mut text = format!(
+                    "{targets} = attention({}",
+                    names(&[attention.q, attention.k, attention.v])
+                );
                 let layout = format!("{:?}", attention.layout).to_lowercase();
                 write!(text, ", layout = {layout}").expect("strings grow");
                 for (option, tensor) in metadata(attention) {
@@ -118,13 +152,17 @@ fn metadata(attention: &Attention) -> impl Iterator<Item = (&'static str, Tensor
         Keys::Packed { offsets } => (("kv_offsets", Some(offsets)), None),
         Keys::Paged { table, len } => (("kv_len", len), Some(table)),
     };
-    [queries, ("pages", table), keys].into_iter().filter_map(|(option, tensor)| Some((option, tensor?)))
+    [queries, ("pages", table), keys]
+        .into_iter()
+        .filter_map(|(option, tensor)| Some((option, tensor?)))
 }
 
 /// An operation's expressions, by name.
 fn fields(op: &Op) -> Vec<(String, Value)> {
     let mut fields = Vec::new();
-    let mut add = |name: &str, value: Option<Value>| fields.extend(value.map(|value| (name.to_owned(), value)));
+    let mut add = |name: &str, value: Option<Value>| {
+        fields.extend(value.map(|value| (name.to_owned(), value)))
+    };
     match op {
         Op::Map(map) => add("value", Some(map.value)),
         Op::Scatter(scatter) => {
@@ -142,14 +180,30 @@ fn fields(op: &Op) -> Vec<(String, Value)> {
             add("sink", op.sink);
             add("epilogue", op.epilogue);
             if let Some(folded) = &op.folded {
-                add("q_start", matches!(op.queries, Queries::Packed { .. }).then_some(folded.q_start));
-                add("kv_start", matches!(op.keys, Keys::Packed { .. }).then_some(folded.kv_start));
+                add(
+                    "q_start",
+                    matches!(op.queries, Queries::Packed { .. }).then_some(folded.q_start),
+                );
+                add(
+                    "kv_start",
+                    matches!(op.keys, Keys::Packed { .. }).then_some(folded.kv_start),
+                );
                 add("page", folded.page);
-                for (name, value) in [("q_len", folded.q_len), ("kv_len", folded.kv_len), ("first", folded.first), ("end", folded.end)] {
+                for (name, value) in [
+                    ("q_len", folded.q_len),
+                    ("kv_len", folded.kv_len),
+                    ("first", folded.first),
+                    ("end", folded.end),
+                ] {
                     add(name, Some(value));
                 }
                 if let Some(tests) = folded.residual {
-                    for (name, value) in [("residual", tests.element), ("may", tests.may), ("must", tests.must), ("next", tests.next)] {
+                    for (name, value) in [
+                        ("residual", tests.element),
+                        ("may", tests.may),
+                        ("must", tests.must),
+                        ("next", tests.next),
+                    ] {
                         add(name, Some(value));
                     }
                 }
@@ -172,10 +226,18 @@ impl<'a> Printer<'a> {
         let roots: Vec<Value> = roots.into_iter().collect();
         let values = program.exprs.reachable(roots.iter().copied());
         let mut uses: HashMap<Value, usize> = HashMap::new();
-        for &used in values.iter().flat_map(|&value| program.exprs[value].operands()).chain(&roots) {
+        for &used in values
+            .iter()
+            .flat_map(|&value| program.exprs[value].operands())
+            .chain(&roots)
+        {
             *uses.entry(used).or_default() += 1;
         }
-        let mut printer = Printer { program, texts: HashMap::new(), definitions: Vec::new() };
+        let mut printer = Printer {
+            program,
+            texts: HashMap::new(),
+            definitions: Vec::new(),
+        };
         for value in values {
             let mut text = printer.node(&program.exprs[value]);
             if uses[&value] > 1 && text.0.len() > LONGEST_REPEATED {
@@ -189,7 +251,13 @@ impl<'a> Printer<'a> {
     }
 
     fn node(&self, expr: &Expr) -> (String, u8) {
-        let all = || comma_separated(expr.operands().iter().map(|&operand| self.operand(operand, 0)));
+        let all = || {
+            comma_separated(
+                expr.operands()
+                    .iter()
+                    .map(|&operand| self.operand(operand, 0)),
+            )
+        };
         let name = |tensor: Tensor| &self.program.tensors[tensor].name;
         let text = match *expr {
             Expr::Const(Scalar::Bool(x)) => x.to_string(),
@@ -202,10 +270,21 @@ impl<'a> Printer<'a> {
             Expr::Unary(UnaryOp::ToInt, _) => format!("int({})", all()),
             Expr::Unary(UnaryOp::Round(dtype), _) => format!("{dtype}({})", all()),
             Expr::Unary(op, _) => format!("{}({})", lowercase(op), all()),
-            Expr::Binary(op, [a, b]) => match infix(op, self.program.exprs.ty(a) == crate::Type::Bool) {
-                Some((symbol, level)) => return (format!("{} {symbol} {}", self.operand(a, level), self.operand(b, level + 1)), level),
-                None => format!("{}({})", lowercase(op), all()),
-            },
+            Expr::Binary(op, [a, b]) => {
+                match infix(op, self.program.exprs.ty(a) == crate::Type::Bool) {
+                    Some((symbol, level)) => {
+                        return (
+                            format!(
+                                "{} {symbol} {}",
+                                self.operand(a, level),
+                                self.operand(b, level + 1)
+                            ),
+                            level,
+                        );
+                    }
+                    None => format!("{}({})", lowercase(op), all()),
+                }
+            }
             Expr::Select(parts) => {
                 let [condition, a, b] = parts.map(|part| self.operand(part, 0));
                 return (format!("if {condition} {{ {a} }} else {{ {b} }}"), 0);
@@ -213,8 +292,16 @@ impl<'a> Printer<'a> {
             Expr::Load(tensor, _, ref at) if at.is_empty() => name(tensor).clone(),
             Expr::Load(tensor, ..) => format!("{}[{}]", name(tensor), all()),
             Expr::Reduce(op, n, [count, term]) => {
-                let function = if op == crate::ReduceOp::Sum { "sum".to_owned() } else { lowercase(op) + "of" };
-                format!("{function}({}, |n{n}| {})", self.operand(count, 0), self.operand(term, 0))
+                let function = if op == crate::ReduceOp::Sum {
+                    "sum".to_owned()
+                } else {
+                    lowercase(op) + "of"
+                };
+                format!(
+                    "{function}({}, |n{n}| {})",
+                    self.operand(count, 0),
+                    self.operand(term, 0)
+                )
             }
             Expr::Entry(pattern, _) => format!("{pattern}[{}]", all()),
             Expr::Search(table, _) => format!("search({}, {})", name(table), all()),
@@ -224,14 +311,20 @@ impl<'a> Printer<'a> {
 
     fn operand(&self, value: Value, level: u8) -> String {
         let (text, own) = &self.texts[&value];
-        if *own < level { format!("({text})") } else { text.clone() }
+        if *own < level {
+            format!("({text})")
+        } else {
+            text.clone()
+        }
     }
 
     fn var(&self, var: Var) -> String {
         let tensors = &self.program.tensors;
         let name = match var {
             Var::Size(size) => &self.program.sizes[size].name,
-            Var::Stride(tensor, axis) => return format!("stride({}, {axis})", tensors[tensor].name),
+            Var::Stride(tensor, axis) => {
+                return format!("stride({}, {axis})", tensors[tensor].name);
+            }
             Var::Offset(tensor) => return format!("offset({})", tensors[tensor].name),
             Var::Index(axis) => return format!("x{axis}"),
             Var::Counter(n) => return format!("n{n}"),

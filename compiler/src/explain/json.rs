@@ -1,0 +1,77 @@
+//! The explanation for tools. These fields are public: add to them, but change none.
+
+use attnc_ir::Op;
+use serde_json::{Value, json};
+
+use super::survey::{Fate, Survey};
+use super::{Explained, Explanation};
+use crate::passes::memory::Buffer;
+
+impl Explanation<'_> {
+    /// `{"programs": [...]}`, on several lines.
+    pub fn json(&self) -> String {
+        let programs: Value = self.programs.iter().map(Explained::json).collect();
+        format!("{:#}\n", json!({ "programs": programs }))
+    }
+}
+
+impl Explained<'_> {
+    fn json(&self) -> Value {
+        let (program, usage, capacities) = (self.program(), &self.plan.usage, self.capacities());
+        let name = |tensor| program.tensors[tensor].name.as_str();
+        let buffer = |buffer: &Buffer| {
+            json!({
+                "name": name(buffer.tensor),
+                "kind": program.tensors[buffer.tensor].kind.name(),
+                "bytes": buffer.bytes.ok(),
+                "lifetime": buffer.lifetime.as_ref().map(|life| [life.start(), life.end()]),
+            })
+        };
+        let operation = |(op, survey): (&Op, &Option<Survey>)| {
+            let writes: Value = op
+                .targets()
+                .into_iter()
+                .map(|target| name(program.storage(target)))
+                .collect();
+            json!({ "kind": op.category(), "writes": writes, "tiles": survey.as_ref().map(tiles) })
+        };
+        let pointers = capacities.inputs + capacities.outputs;
+        json!({
+            "name": program.name,
+            "operations": program.ops.iter().zip(&self.surveys).map(operation).collect::<Value>(),
+            "memory": {
+                "peak_bytes": usage.peak_bytes,
+                "workspace_bytes": usage.workspace_bytes,
+                "largest_buffer": usage.largest().map(|largest| name(largest.0)),
+                "largest_buffer_bytes": usage.largest().map_or(0, |largest| largest.1),
+                "dynamic_buffers": self.dynamic_buffers(),
+                "readback_bytes": usage.readback_bytes,
+                "buffers": usage.buffers.iter().map(buffer).collect::<Value>(),
+            },
+            "capture": {
+                "input_device_capacity": capacities.inputs,
+                "output_device_capacity": capacities.outputs,
+                "output_readback_capacity": capacities.readbacks,
+                "kernel_pointer_capacity": pointers,
+                "kernel_argument_capacity": pointers + 1,
+                "resident_input_replay_safe": self.compiled.capture.replay_safe,
+                "bindings": self.binding_names(),
+            },
+        })
+    }
+}
+
+fn tiles(survey: &Survey) -> Value {
+    json!({
+        "q_len": survey.q_len,
+        "kv_len": survey.kv_len,
+        "rows": survey.tile.rows,
+        "keys": survey.tile.keys,
+        "sampled": survey.sampled,
+        "full": survey.share(Fate::Full),
+        "partial": survey.share(Fate::Partial),
+        "run_time": survey.share(Fate::RunTime),
+        "skipped_by_range": survey.share(Fate::OutOfRange),
+        "skipped_by_test": survey.share(Fate::Empty),
+    })
+}

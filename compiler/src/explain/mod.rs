@@ -1,0 +1,123 @@
+//! What the passes decided, for `attnc explain`: as text, as JSON and as a picture.
+
+mod json;
+mod survey;
+mod svg;
+mod text;
+
+use std::fmt::Write;
+
+use attnc_ir::{Binding, Compiled, Op, Program, TensorKind};
+
+use self::survey::Survey;
+use crate::pipeline::Plan;
+use crate::{Module, passes};
+
+/// The explanation of every program of a module. It displays as the text for a terminal.
+pub struct Explanation<'a> {
+    module: &'a Module,
+    programs: Vec<Explained<'a>>,
+}
+
+struct Explained<'a> {
+    compiled: &'a Compiled,
+    plan: &'a Plan,
+    /// One for each operation; only attentions have one.
+    surveys: Vec<Option<Survey>>,
+}
+
+impl<'a> Explanation<'a> {
+    /// Surveys each attention's mask.
+    pub fn of(module: &'a Module) -> Self {
+        let explain = |(compiled, plan): (&'a Compiled, &'a Plan)| {
+            let survey = |(at, op): (usize, &Op)| match op {
+                Op::Attention(attention) => {
+                    let tile = plan.tiles.get(&at).cloned().unwrap_or_default();
+                    Some(Survey::of(&compiled.program, attention, &plan.sizes, tile))
+                }
+                Op::Map(_) | Op::Scatter(_) | Op::Merge(_) => None,
+            };
+            let surveys = compiled
+                .program
+                .ops
+                .iter()
+                .enumerate()
+                .map(survey)
+                .collect();
+            Explained {
+                compiled,
+                plan,
+                surveys,
+            }
+        };
+        let programs = module
+            .manifest
+            .programs
+            .iter()
+            .zip(&module.plans)
+            .map(explain)
+            .collect();
+        Explanation { module, programs }
+    }
+}
+
+/// Each program's IR, from the front end and after each pass.
+pub fn stages(module: &Module) -> String {
+    let mut text = String::new();
+    let mut show = |stage: &str, program: &Program| {
+        writeln!(text, "// after {stage}\n{program}").expect("strings grow")
+    };
+    for (raw, compiled) in module.raw.iter().zip(&module.manifest.programs) {
+        show("lowering", raw);
+        passes::optimise(&mut raw.clone(), &mut show).expect("it was compiled before");
+        show("scheduling", &compiled.program);
+    }
+    text
+}
+
+/// How many pointers and buffers a captured graph has to hold.
+struct Capacities {
+    inputs: usize,
+    outputs: usize,
+    readbacks: usize,
+}
+
+impl Explained<'_> {
+    fn program(&self) -> &Program {
+        &self.compiled.program
+    }
+
+    fn capacities(&self) -> Capacities {
+        let count = |kinds: [TensorKind; 2]| {
+            self.program()
+                .parameters()
+                .filter(|(_, info)| kinds.contains(&info.kind))
+                .count()
+        };
+        let inputs = count([TensorKind::In, TensorKind::InOut]);
+        Capacities {
+            inputs,
+            outputs: self.compiled.capture.bindings.len() - inputs,
+            readbacks: count([TensorKind::Out, TensorKind::InOut]),
+        }
+    }
+
+    /// The runtime's own buffers are in brackets, which no parameter's name has.
+    fn binding_names(&self) -> Vec<&str> {
+        let name = |binding: &Binding| match *binding {
+            Binding::Parameter(tensor) => self.program().tensors[tensor].name.as_str(),
+            Binding::Workspace => "<workspace>",
+            Binding::Tables => "<tables>",
+        };
+        self.compiled.capture.bindings.iter().map(name).collect()
+    }
+
+    fn dynamic_buffers(&self) -> usize {
+        self.plan
+            .usage
+            .buffers
+            .iter()
+            .filter(|buffer| buffer.bytes.is_err())
+            .count()
+    }
+}
