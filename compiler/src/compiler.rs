@@ -10,9 +10,9 @@ use attnc_ir::{Manifest, Program, SIZE_LIMIT};
 use attnc_lang::{Code, Diagnostic, Spans};
 
 use crate::budget::Budget;
-use crate::pipeline;
 use crate::report::Report;
 use crate::{Error, Module, Schedule, Target};
+use crate::{gpu, pipeline};
 
 /// No source or pattern file is larger. This only ends endless ones: the front end has lower limits.
 const MAX_FILE_BYTES: u64 = 512 << 20;
@@ -174,7 +174,7 @@ impl Compiler {
         if plans.len() < programs.len() {
             return Err(Error(Box::new(report)));
         }
-        let ptx = manifest.write() + &kernels;
+        let ptx = manifest.write() + &gpu::preamble(self.target) + &kernels;
         let raw = programs.into_iter().map(|(program, _)| program).collect();
         Ok(Module {
             ptx,

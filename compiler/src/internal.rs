@@ -6,9 +6,10 @@ use attnc_ir::{Compiled, Program};
 
 pub use crate::budget::Bytes;
 pub use crate::explain::{Explanation, stages};
+pub use crate::gpu::Tile;
 pub use crate::module::write_whole;
 pub use crate::passes::memory::{Buffer, Usage};
-pub use crate::pipeline::{Plan, Tile};
+pub use crate::pipeline::Plan;
 pub use crate::report::Report;
 use crate::{Compiler, Error, Module, passes};
 

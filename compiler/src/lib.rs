@@ -5,6 +5,7 @@
 mod budget;
 mod compiler;
 mod explain;
+mod gpu;
 #[doc(hidden)]
 pub mod internal;
 mod module;

@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use attnc_ir::{Compiled, LaunchPlan, MAX_DEPTH, Program, Size};
+use attnc_ir::{Compiled, MAX_DEPTH, Program, Size};
 use attnc_lang::{Code, Diagnostic, Spans};
 
 use crate::Compiler;
 use crate::budget::span_of;
+use crate::gpu::{self, Entry, Refusal, Tile};
 use crate::passes::memory::{self, Usage};
 use crate::passes::{self, TooDeep, capture};
 
@@ -21,27 +22,8 @@ pub struct Plan {
     pub sizes: Vec<(Size, i64)>,
     /// Each attention's tile, by its position among the operations.
     pub tiles: BTreeMap<usize, Tile>,
-}
-
-/// The queries and keys that a block of an attention's kernel takes at a time.
-#[derive(Clone, Debug)]
-pub struct Tile {
-    /// Queries of one head.
-    pub rows: u32,
-    /// Keys.
-    pub keys: u32,
-    /// The schedule, for people: a line for each of the attention's paths.
-    pub description: Vec<String>,
-}
-
-impl Default for Tile {
-    fn default() -> Self {
-        Tile {
-            rows: 128,
-            keys: 64,
-            description: Vec::new(),
-        }
-    }
+    /// The structure of its kernels.
+    pub outline: String,
 }
 
 /// Compiles a raw program, and appends its kernels' text.
@@ -49,11 +31,17 @@ pub(crate) fn run(
     options: &Compiler,
     mut program: Program,
     spans: &Spans,
-    _kernels: &mut String,
+    kernels: &mut String,
 ) -> Result<(Compiled, Plan), Box<Diagnostic>> {
     let notes = passes::optimise(&mut program, &mut |_, _| {})
         .map_err(|error| too_deep(&program, spans, error))?;
-    let (scratch, _) = (Vec::new(), options.schedule);
+    let schedules = gpu::schedule(&mut program, options.target, options.schedule)
+        .map_err(|refusal| refused(&program, spans, refusal))?;
+    let scratch = schedules
+        .iter()
+        .enumerate()
+        .filter_map(|(op, own)| Some((op, own.scratch()?)));
+    let scratch: Vec<_> = scratch.collect();
 
     let lifetimes = memory::lifetimes(&program, &scratch);
     let memory = memory::plan(&program, &lifetimes);
@@ -62,9 +50,19 @@ pub(crate) fn run(
     options.budget.check(&program, spans, &usage)?;
     let capture = capture::capture(&program, &memory);
 
-    let launch = LaunchPlan {
-        words: vec![program.exprs.int(0)],
-        ..LaunchPlan::default()
+    let (launch, entries) = gpu::emit(&mut program, &schedules, &capture)
+        .map_err(|refusal| refused(&program, spans, refusal))?;
+    kernels.extend(entries.iter().map(Entry::to_string));
+    let plan = Plan {
+        notes,
+        usage,
+        sizes,
+        tiles: schedules
+            .iter()
+            .enumerate()
+            .filter_map(|(op, own)| Some((op, own.summary(&program)?)))
+            .collect(),
+        outline: entries.iter().map(Entry::outline).collect(),
     };
     let mut compiled = Compiled {
         program,
@@ -74,15 +72,7 @@ pub(crate) fn run(
     };
     passes::compact(&mut compiled).map_err(|error| too_deep(&compiled.program, spans, error))?;
     debug_assert_eq!(compiled.verify(), Ok(()));
-    Ok((
-        compiled,
-        Plan {
-            notes,
-            usage,
-            sizes,
-            tiles: BTreeMap::new(),
-        },
-    ))
+    Ok((compiled, plan))
 }
 
 fn given_sizes(options: &Compiler, program: &Program) -> Vec<(Size, i64)> {
@@ -98,6 +88,15 @@ fn given_sizes(options: &Compiler, program: &Program) -> Vec<(Size, i64)> {
         .iter()
         .filter_map(|(size, info)| Some((size, value(&info.name)?)))
         .collect()
+}
+
+fn refused(program: &Program, spans: &Spans, Refusal { op, message, help }: Refusal) -> Diagnostic {
+    let span = op.map_or(spans.name, |op| {
+        span_of(program, spans, program.ops[op].targets()[0])
+    });
+    Diagnostic::error(Code::OverBudget, message)
+        .primary(span, "no kernel can be built for this")
+        .help(help)
 }
 
 fn too_deep(program: &Program, spans: &Spans, TooDeep(target): TooDeep) -> Diagnostic {

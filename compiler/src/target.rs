@@ -54,11 +54,20 @@ impl FromStr for Target {
 
     /// GPUs with no kernels of their own, such as `sm_90` and `sm_120`, get those of `sm_80`.
     fn from_str(name: &str) -> Result<Target, ParseError> {
-        let own = Target::ALL.iter().find(|target| target.name() == name).copied();
-        let number = name.strip_prefix("sm_").map(|rest| rest.trim_end_matches(['a', 'f']));
-        let later = number.and_then(|n| n.parse::<u8>().ok()).is_some_and(|n| n > 86);
+        let own = Target::ALL
+            .iter()
+            .find(|target| target.name() == name)
+            .copied();
+        let number = name
+            .strip_prefix("sm_")
+            .map(|rest| rest.trim_end_matches(['a', 'f']));
+        let later = number
+            .and_then(|n| n.parse::<u8>().ok())
+            .is_some_and(|n| n > 86);
         own.or(later.then_some(Target::Sm80)).ok_or_else(|| {
-            ParseError(format!("unknown target `{name}`: use sm_80, sm_86, sm_89, sm_90a or a later one"))
+            ParseError(format!(
+                "unknown target `{name}`: use sm_80, sm_86, sm_89, sm_90a or a later one"
+            ))
         })
     }
 }
@@ -73,25 +82,37 @@ impl Schedule {
     /// The query rows of a tile.
     #[must_use]
     pub fn rows(self, rows: u32) -> Schedule {
-        Schedule { rows: Some(rows), ..self }
+        Schedule {
+            rows: Some(rows),
+            ..self
+        }
     }
 
     /// The keys of a tile.
     #[must_use]
     pub fn keys(self, keys: u32) -> Schedule {
-        Schedule { keys: Some(keys), ..self }
+        Schedule {
+            keys: Some(keys),
+            ..self
+        }
     }
 
     /// The warps that multiply; Hopper's producer is not counted.
     #[must_use]
     pub fn warps(self, warps: u32) -> Schedule {
-        Schedule { warps: Some(warps), ..self }
+        Schedule {
+            warps: Some(warps),
+            ..self
+        }
     }
 
     /// How many tiles of keys, and of values, shared memory holds.
     #[must_use]
     pub fn stages(self, stages: u32) -> Schedule {
-        Schedule { stages: Some(stages), ..self }
+        Schedule {
+            stages: Some(stages),
+            ..self
+        }
     }
 }
 
@@ -99,7 +120,10 @@ impl FromStr for Schedule {
     type Err = ParseError;
 
     fn from_str(text: &str) -> Result<Schedule, ParseError> {
-        let mut settings = text.split(',').map(str::trim).filter(|setting| !setting.is_empty());
+        let mut settings = text
+            .split(',')
+            .map(str::trim)
+            .filter(|setting| !setting.is_empty());
         settings.try_fold(Schedule::default(), |schedule, setting| {
             match setting.split_once('=').map(|(name, n)| (name.trim(), n.trim().parse())) {
                 Some(("rows", Ok(n))) => Ok(schedule.rows(n)),
@@ -116,9 +140,15 @@ impl FromStr for Schedule {
 
 impl fmt::Display for Schedule {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let settings =
-            [("rows", self.rows), ("keys", self.keys), ("warps", self.warps), ("stages", self.stages)];
-        let set = settings.iter().filter_map(|(name, n)| n.map(|n| format!("{name}={n}")));
+        let settings = [
+            ("rows", self.rows),
+            ("keys", self.keys),
+            ("warps", self.warps),
+            ("stages", self.stages),
+        ];
+        let set = settings
+            .iter()
+            .filter_map(|(name, n)| n.map(|n| format!("{name}={n}")));
         f.write_str(&set.collect::<Vec<_>>().join(","))
     }
 }

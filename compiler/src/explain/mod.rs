@@ -32,7 +32,7 @@ impl<'a> Explanation<'a> {
         let explain = |(compiled, plan): (&'a Compiled, &'a Plan)| {
             let survey = |(at, op): (usize, &Op)| match op {
                 Op::Attention(attention) => {
-                    let tile = plan.tiles.get(&at).cloned().unwrap_or_default();
+                    let tile = plan.tiles[&at].clone();
                     Some(Survey::of(&compiled.program, attention, &plan.sizes, tile))
                 }
                 Op::Map(_) | Op::Scatter(_) | Op::Merge(_) => None,

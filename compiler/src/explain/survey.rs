@@ -7,8 +7,8 @@ use attnc_ir::{
 };
 use attnc_ir::{Tensor, TensorKind, TileTests, Value, Var};
 
+use crate::gpu::Tile;
 use crate::passes::memory::sizes_in;
-use crate::pipeline::Tile;
 
 /// The length of a sequence whose size is neither given nor bounded.
 const USUAL_LENGTH: i64 = 2048;

@@ -6,7 +6,7 @@ use crate::{Expr, Exprs, MAX_RANK, MAX_REDUCTIONS, Var};
 
 /// A set of free variables, plus whether memory is read. The launch's variables (sizes, strides,
 /// offsets and the split) count as one.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Captures(u64);
 
 impl Captures {

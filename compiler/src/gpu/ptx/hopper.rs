@@ -1,0 +1,145 @@
+//! sm_90a: mbarriers, TMA, `wgmma` and `setmaxnreg`.
+
+use super::memory::TENSOR_MAP;
+use super::{Factor, Flow, Kernel, Operand, Shared, Val};
+
+/// Where a `wgmma` finds its left factor.
+#[derive(Clone, Copy)]
+pub(crate) enum WgmmaA {
+    Registers([Val<i32>; 4]),
+    Descriptor(Val<i64>),
+}
+
+impl Kernel {
+    pub fn init_mbarrier(&self, barrier: Shared, arrivals: usize) {
+        self.emit(
+            &["mbarrier.init.shared::cta.b64"],
+            vec![barrier.operand(), Operand::Int(arrivals as i64)],
+        );
+    }
+
+    /// Orders this thread's `init_mbarrier`s before any use of the barriers, TMA's included.
+    pub fn fence_mbarrier_init(&self) {
+        self.emit(&["fence.mbarrier_init.release.cluster"], Vec::new());
+        self.fence_proxy();
+    }
+
+    /// Orders this thread's plain accesses to shared memory before TMA's and `wgmma`'s.
+    pub fn fence_proxy(&self) {
+        self.emit(&["fence.proxy.async.shared::cta"], Vec::new());
+    }
+
+    /// One arrival from each thread in which `arrives` holds.
+    pub fn arrive_mbarrier(&self, barrier: Shared, arrives: Val<bool>) {
+        self.guarded(
+            arrives,
+            &["mbarrier.arrive.shared::cta.b64"],
+            vec![Operand::Name("_"), barrier.operand()],
+        );
+    }
+
+    /// An arrival that also makes the phase wait for so many bytes from TMA.
+    pub fn expect_bytes(&self, barrier: Shared, bytes: usize) {
+        let operands = vec![
+            Operand::Name("_"),
+            barrier.operand(),
+            Operand::Int(bytes as i64),
+        ];
+        self.emit(&["mbarrier.arrive.expect_tx.shared::cta.b64"], operands);
+    }
+
+    /// Waits until the phase of this parity has ended.
+    pub fn wait_mbarrier(&self, barrier: Shared, parity: Val<i32>) {
+        self.repeat("", Flow::Divergent, || {
+            let operands = [barrier.operand(), parity.operand()];
+            self.compute::<bool>(&["mbarrier.try_wait.parity.shared::cta.b64"], &operands)
+                .negated()
+        });
+    }
+
+    /// Starts TMA's copy of one box; the coordinates are innermost first.
+    pub fn load_box(&self, to: Shared, map: usize, coordinates: [Val<i32>; 4], barrier: Shared) {
+        let parameter: Val<i64> =
+            self.compute(&["mov.b64"], &[Operand::Parameter(TENSOR_MAP, map)]);
+        let map: Val<i64> = self.compute(&["cvta.param.u64"], &[parameter.operand()]);
+        let corner = Operand::Vector(coordinates.map(|x| self.in_register(x)).into());
+        // `.shared::cta` would need PTX 8.6, and so a much newer driver.
+        let opcode = "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes";
+        self.emit(
+            &[opcode],
+            vec![
+                to.operand(),
+                Operand::Tensor(vec![map.operand(), corner]),
+                barrier.operand(),
+            ],
+        );
+    }
+
+    /// Orders accesses to registers before the products that follow.
+    pub fn wgmma_fence(&self) {
+        self.emit(&["wgmma.fence.sync.aligned"], Vec::new());
+    }
+
+    /// Starts `sum += a * b`, or `sum = a * b` if `fresh`, over 16 of depth. `b` is a descriptor;
+    /// its rows run along the depth unless it is `transposed`.
+    pub fn wgmma(
+        &self,
+        factor: Factor,
+        sum: &[Val<f32>],
+        a: WgmmaA,
+        b: Val<i64>,
+        transposed: bool,
+        fresh: bool,
+    ) {
+        let (a, a_transposed) = match a {
+            WgmmaA::Registers(words) => (Operand::vector(&words), None),
+            WgmmaA::Descriptor(descriptor) => (descriptor.operand(), Some(0)),
+        };
+        let flags = [i64::from(!fresh), 1, 1]
+            .into_iter()
+            .chain(a_transposed)
+            .chain([transposed.into()]);
+        let operands = [Operand::vector(sum), a, b.operand()]
+            .into_iter()
+            .chain(flags.map(Operand::Int));
+        let shape = format!("m64n{}k16", 2 * sum.len());
+        self.emit(
+            &[
+                "wgmma.mma_async.sync.aligned",
+                &shape,
+                "f32",
+                factor.name(),
+                factor.name(),
+            ],
+            operands.collect(),
+        );
+    }
+
+    pub fn commit_wgmma(&self) {
+        self.emit(&["wgmma.commit_group.sync.aligned"], Vec::new());
+    }
+
+    /// Waits until at most `pending` groups of products are in flight.
+    pub fn wait_wgmma(&self, pending: usize) {
+        self.emit(
+            &["wgmma.wait_group.sync.aligned"],
+            vec![Operand::Int(pending as i64)],
+        );
+    }
+
+    /// Gives this warpgroup's registers beyond `count` to the block's pool.
+    pub fn release_registers(&self, count: usize) {
+        self.emit(
+            &["setmaxnreg.dec.sync.aligned.u32"],
+            vec![Operand::Int(count as i64)],
+        );
+    }
+
+    /// Takes registers from the pool, up to `count` a thread.
+    pub fn claim_registers(&self, count: usize) {
+        self.emit(
+            &["setmaxnreg.inc.sync.aligned.u32"],
+            vec![Operand::Int(count as i64)],
+        );
+    }
+}

@@ -1,0 +1,159 @@
+//! Parameters, and global and shared memory.
+
+use super::{Integer, Kernel, Operand, Val};
+
+/// A register and a constant number of bytes.
+#[derive(Clone, Copy)]
+pub(crate) struct Address<T> {
+    pub base: Val<T>,
+    pub offset: usize,
+}
+
+pub(crate) type Global = Address<i64>;
+pub(crate) type Shared = Address<i32>;
+
+impl<T: Integer> Address<T> {
+    /// The address so many bytes further.
+    pub fn plus(self, bytes: usize) -> Self {
+        Address {
+            offset: self.offset + bytes,
+            ..self
+        }
+    }
+
+    pub(super) fn operand(self) -> Operand {
+        Operand::Address(Box::new(self.base.operand()), self.offset as i64)
+    }
+}
+
+impl<T> From<Val<T>> for Address<T> {
+    fn from(base: Val<T>) -> Self {
+        Address { base, offset: 0 }
+    }
+}
+
+pub(super) const POINTER: &str = "pointer";
+pub(super) const TENSOR_MAP: &str = "map";
+pub(super) const WORDS: &str = "words";
+pub(super) const SHARED_MEMORY: &str = "shared_memory";
+
+impl Kernel {
+    /// The pointer at this position of the binding order.
+    pub fn pointer(&self, position: usize) -> Val<i64> {
+        let parameter = Operand::Address(Box::new(Operand::Parameter(POINTER, position)), 0);
+        self.compute(
+            &["cvta.to.global.u64"],
+            &[self
+                .compute::<i64>(&["ld.param.u64"], &[parameter])
+                .operand()],
+        )
+    }
+
+    /// A launch word, or its low half.
+    pub fn word<T: Integer>(&self, position: usize) -> Val<T> {
+        let address = Operand::Address(Box::new(Operand::Name(WORDS)), 8 * position as i64);
+        self.compute(&["ld.param", T::UNSIGNED], &[address])
+    }
+
+    /// The start of dynamic shared memory, a multiple of 1024.
+    pub fn shared_memory(&self) -> Shared {
+        self.compute(&["mov.u32"], &[Operand::Name(SHARED_MEMORY)])
+            .into()
+    }
+
+    /// Reads 1, 2, 4, 8 or 16 bytes as words, or gives zeros where `valid` is false. `constant`
+    /// promises that nothing writes them during the launch.
+    pub fn load_global(
+        &self,
+        from: Global,
+        bytes: usize,
+        valid: Val<bool>,
+        constant: bool,
+    ) -> Vec<Val<i32>> {
+        let word = |_| {
+            if valid.constant() == Some(true) {
+                self.register()
+            } else {
+                self.variable(0)
+            }
+        };
+        let words: Vec<_> = (0..bytes.div_ceil(4)).map(word).collect();
+        let opcode = if constant {
+            "ld.global.nc"
+        } else {
+            "ld.global"
+        };
+        self.guarded(
+            valid,
+            &[opcode, access(bytes)],
+            vec![self.data(&words), from.operand()],
+        );
+        words
+    }
+
+    /// Writes the first 1, 2, 4, 8 or 16 bytes of `words` where `valid` holds.
+    pub fn store_global(&self, to: Global, bytes: usize, words: &[Val<i32>], valid: Val<bool>) {
+        self.guarded(
+            valid,
+            &["st.global", access(bytes)],
+            vec![to.operand(), self.data(words)],
+        );
+    }
+
+    pub fn load_shared(&self, from: Shared, bytes: usize) -> Vec<Val<i32>> {
+        let words: Vec<_> = (0..bytes / 4).map(|_| self.register()).collect();
+        self.emit(
+            &["ld.shared", access(bytes)],
+            vec![self.data(&words), from.operand()],
+        );
+        words
+    }
+
+    pub fn store_shared(&self, to: Shared, words: &[Val<i32>]) {
+        self.emit(
+            &["st.shared", access(4 * words.len())],
+            vec![to.operand(), self.data(words)],
+        );
+    }
+
+    /// Starts a copy of 4, 8 or 16 bytes. Where `valid` is false it reads nothing and writes zeros.
+    pub fn copy_async(&self, to: Shared, from: Global, bytes: usize, valid: Val<bool>) {
+        let level = if bytes == 16 { "cg" } else { "ca" };
+        let read = self.select(valid, Val::from(bytes), 0);
+        let operands = vec![
+            to.operand(),
+            from.operand(),
+            Operand::Int(bytes as i64),
+            read.operand(),
+        ];
+        self.emit(&["cp.async", level, "shared.global"], operands);
+    }
+
+    /// Closes a group of this thread's copies.
+    pub fn commit_copies(&self) {
+        self.emit(&["cp.async.commit_group"], Vec::new());
+    }
+
+    /// Waits until at most `pending` of this thread's groups are in flight.
+    pub fn wait_copies(&self, pending: usize) {
+        self.emit(&["cp.async.wait_group"], vec![Operand::Int(pending as i64)]);
+    }
+
+    fn data(&self, words: &[Val<i32>]) -> Operand {
+        match *words {
+            [word] => self.in_register(word),
+            _ => Operand::Vector(words.iter().map(|&word| self.in_register(word)).collect()),
+        }
+    }
+}
+
+fn access(bytes: usize) -> &'static str {
+    match bytes {
+        1 => "u8",
+        2 => "u16",
+        4 => "b32",
+        8 => "v2.b32",
+        16 => "v4.b32",
+        _ => unreachable!("no access moves {bytes} bytes"),
+    }
+}

@@ -1,0 +1,254 @@
+//! Typed registers and immediates.
+
+use std::marker::PhantomData;
+
+use super::ScopeId;
+
+/// A register or a constant that holds a `T`. Packed halves and other raw bits are `i32`s.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Val<T> {
+    place: Place,
+    kind: PhantomData<T>,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Place {
+    Register(Register),
+    /// A predicate's complement, which guards and selections take for free.
+    Negated(Register),
+    Bits(i64),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Register {
+    pub(super) scope: ScopeId,
+    pub(super) class: Class,
+    pub(super) number: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Class {
+    Predicate,
+    Half,
+    Word,
+    Wide,
+}
+
+/// An instruction's operand, with its type erased.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Operand {
+    Register(Register),
+    Not(Register),
+    Int(i64),
+    Float(u32),
+    Name(&'static str),
+    /// A kernel parameter: a prefix and a position.
+    Parameter(&'static str, usize),
+    Label {
+        depth: u32,
+        number: u32,
+    },
+    Vector(Vec<Operand>),
+    /// `[base + offset]`
+    Address(Box<Operand>, i64),
+    /// `[map, {coordinates}]`
+    Tensor(Vec<Operand>),
+}
+
+/// What a register can hold.
+pub(crate) trait Kind: Copy + PartialOrd {
+    const CLASS: Class;
+    /// The type suffix of moves and bitwise instructions.
+    const BITS: &str;
+    /// The type suffix of arithmetic.
+    const NUMBER: &str;
+
+    fn to_bits(self) -> i64;
+    fn from_bits(bits: i64) -> Self;
+
+    fn immediate(self) -> Operand {
+        Operand::Int(self.to_bits())
+    }
+}
+
+/// `i32` or `i64`.
+pub(crate) trait Integer: Kind {
+    const UNSIGNED: &str;
+    const WIDTH: i32;
+}
+
+macro_rules! integer_kind {
+    ($type:ty, $class:ident, $bits:literal, $number:literal) => {
+        impl Kind for $type {
+            const CLASS: Class = Class::$class;
+            const BITS: &str = $bits;
+            const NUMBER: &str = $number;
+
+            fn to_bits(self) -> i64 {
+                self.into()
+            }
+
+            fn from_bits(bits: i64) -> Self {
+                bits as $type
+            }
+        }
+    };
+}
+
+integer_kind!(u16, Half, "b16", "u16");
+integer_kind!(i32, Word, "b32", "s32");
+integer_kind!(i64, Wide, "b64", "s64");
+
+impl Integer for i32 {
+    const UNSIGNED: &str = "u32";
+    const WIDTH: i32 = 32;
+}
+
+impl Integer for i64 {
+    const UNSIGNED: &str = "u64";
+    const WIDTH: i32 = 64;
+}
+
+impl Kind for bool {
+    const CLASS: Class = Class::Predicate;
+    const BITS: &str = "pred";
+    const NUMBER: &str = "pred";
+
+    fn to_bits(self) -> i64 {
+        -i64::from(self)
+    }
+
+    fn from_bits(bits: i64) -> Self {
+        bits != 0
+    }
+}
+
+impl Kind for f32 {
+    const CLASS: Class = Class::Word;
+    const BITS: &str = "b32";
+    const NUMBER: &str = "f32";
+
+    fn to_bits(self) -> i64 {
+        (f32::to_bits(self) as i32).into()
+    }
+
+    fn from_bits(bits: i64) -> Self {
+        f32::from_bits(bits as u32)
+    }
+
+    fn immediate(self) -> Operand {
+        Operand::Float(f32::to_bits(self))
+    }
+}
+
+impl Class {
+    pub(super) const ALL: [Class; 4] = [Class::Predicate, Class::Half, Class::Word, Class::Wide];
+}
+
+impl<T: Kind> Val<T> {
+    pub(super) fn register(register: Register) -> Self {
+        Val {
+            place: Place::Register(register),
+            kind: PhantomData,
+        }
+    }
+
+    /// The constant with these bits.
+    pub fn from_bits(bits: i64) -> Self {
+        T::from_bits(bits).into()
+    }
+
+    /// The value, if it is known when compiling.
+    pub fn constant(self) -> Option<T> {
+        self.bits().map(T::from_bits)
+    }
+
+    pub(super) fn bits(self) -> Option<i64> {
+        match self.place {
+            Place::Bits(bits) => Some(bits),
+            Place::Register(_) | Place::Negated(_) => None,
+        }
+    }
+
+    /// Equal for the same register or the same constant.
+    pub fn operand(self) -> Operand {
+        match self.place {
+            Place::Register(register) => Operand::Register(register),
+            Place::Negated(register) => Operand::Not(register),
+            Place::Bits(bits) => T::from_bits(bits).immediate(),
+        }
+    }
+}
+
+impl Val<bool> {
+    /// The complement, at no cost.
+    pub fn negated(self) -> Self {
+        let place = match self.place {
+            Place::Register(register) => Place::Negated(register),
+            Place::Negated(register) => Place::Register(register),
+            Place::Bits(bits) => Place::Bits(!bits),
+        };
+        Val {
+            place,
+            kind: PhantomData,
+        }
+    }
+}
+
+impl Val<f32> {
+    /// The same register, as raw bits.
+    pub fn as_bits(self) -> Val<i32> {
+        Val {
+            place: self.place,
+            kind: PhantomData,
+        }
+    }
+}
+
+impl Val<i32> {
+    /// The same register, as a float.
+    pub fn as_float(self) -> Val<f32> {
+        Val {
+            place: self.place,
+            kind: PhantomData,
+        }
+    }
+}
+
+impl<T: Kind> From<T> for Val<T> {
+    fn from(constant: T) -> Self {
+        Val {
+            place: Place::Bits(constant.to_bits()),
+            kind: PhantomData,
+        }
+    }
+}
+
+impl From<usize> for Val<i32> {
+    fn from(constant: usize) -> Self {
+        i32::try_from(constant)
+            .expect("tile extents are small")
+            .into()
+    }
+}
+
+impl Operand {
+    pub(super) fn vector<T: Kind>(values: &[Val<T>]) -> Operand {
+        Operand::Vector(values.iter().map(|value| value.operand()).collect())
+    }
+
+    pub(super) fn each_register(&self, visit: &mut dyn FnMut(Register)) {
+        match self {
+            Operand::Register(register) | Operand::Not(register) => visit(*register),
+            Operand::Vector(parts) | Operand::Tensor(parts) => {
+                parts.iter().for_each(|part| part.each_register(visit));
+            }
+            Operand::Address(base, _) => base.each_register(visit),
+            Operand::Int(_)
+            | Operand::Float(_)
+            | Operand::Name(_)
+            | Operand::Parameter(..)
+            | Operand::Label { .. } => {}
+        }
+    }
+}

@@ -1,0 +1,202 @@
+//! What threads do together: shuffles, votes, barriers and `mma.sync`.
+
+use super::{Kernel, Operand, Shared, Val, WARP};
+
+/// The type of a tensor-core product's factors.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Factor {
+    F16,
+    Bf16,
+    Tf32,
+}
+
+/// One of a block's 16 barriers, and how many threads meet at it.
+#[derive(Clone, Copy)]
+pub(crate) struct Barrier {
+    pub id: Val<i32>,
+    pub threads: usize,
+}
+
+impl Factor {
+    pub(super) fn name(self) -> &'static str {
+        match self {
+            Factor::F16 => "f16",
+            Factor::Bf16 => "bf16",
+            Factor::Tf32 => "tf32",
+        }
+    }
+
+    pub(super) fn pair(self) -> &'static str {
+        match self {
+            Factor::F16 => "f16x2",
+            Factor::Bf16 => "bf16x2",
+            Factor::Tf32 => unreachable!("only halves come in pairs"),
+        }
+    }
+}
+
+const ALL_LANES: Operand = Operand::Int(-1);
+
+impl Kernel {
+    pub fn thread(&self) -> Val<i32> {
+        self.special("%tid.x")
+    }
+
+    pub fn lane(&self) -> Val<i32> {
+        self.rem(self.thread(), WARP)
+    }
+
+    pub fn warp(&self) -> Val<i32> {
+        self.div(self.thread(), WARP)
+    }
+
+    pub fn block(&self) -> Val<i32> {
+        self.special("%ctaid.x")
+    }
+
+    pub fn blocks(&self) -> Val<i32> {
+        self.special("%nctaid.x")
+    }
+
+    /// The value in the lane whose number differs from this one's by the bits of `mask`.
+    pub fn exchange(&self, value: Val<i32>, mask: usize) -> Val<i32> {
+        self.shuffle("bfly", value, mask.into(), 31)
+    }
+
+    /// The value so many lanes lower, or this lane's own if there is none.
+    pub fn shuffle_up(&self, value: Val<i32>, distance: usize) -> Val<i32> {
+        self.shuffle("up", value, distance.into(), 0)
+    }
+
+    /// The value in one lane. It also tells ptxas that the result is uniform.
+    pub fn broadcast(&self, value: Val<i32>, lane: impl Into<Val<i32>>) -> Val<i32> {
+        self.shuffle("idx", value, lane.into(), 31)
+    }
+
+    /// Joins the values of each `lanes` neighbouring lanes, and gives all of them the result.
+    pub fn join_lanes(
+        &self,
+        value: Val<f32>,
+        lanes: usize,
+        join: impl Fn(Val<f32>, Val<f32>) -> Val<f32>,
+    ) -> Val<f32> {
+        (0..lanes.ilog2()).fold(value, |x, step| {
+            join(x, self.exchange(x.as_bits(), 1 << step).as_float())
+        })
+    }
+
+    pub fn any_lane(&self, condition: Val<bool>) -> Val<bool> {
+        self.compute(
+            &["vote.sync.any.pred"],
+            &[self.in_register(condition), ALL_LANES],
+        )
+    }
+
+    /// A bit for each lane.
+    pub fn ballot(&self, condition: Val<bool>) -> Val<i32> {
+        self.compute(
+            &["vote.sync.ballot.b32"],
+            &[self.in_register(condition), ALL_LANES],
+        )
+    }
+
+    pub fn warp_min(&self, value: Val<i32>) -> Val<i32> {
+        self.redux("min", value)
+    }
+
+    pub fn warp_max(&self, value: Val<i32>) -> Val<i32> {
+        self.redux("max", value)
+    }
+
+    pub fn sync_warp(&self) {
+        self.emit(&["bar.warp.sync"], vec![ALL_LANES]);
+    }
+
+    pub fn sync(&self, barrier: Barrier) {
+        self.emit(&["barrier.sync"], barrier.operands());
+    }
+
+    /// Counts this warp in, without waiting.
+    pub fn arrive(&self, barrier: Barrier) {
+        self.emit(&["barrier.arrive"], barrier.operands());
+    }
+
+    /// As [`Kernel::sync`]; gives whether `condition` holds in any of the threads.
+    pub fn sync_any(&self, barrier: Barrier, condition: Val<bool>) -> Val<bool> {
+        let operands = [barrier.operands(), vec![self.in_register(condition)]].concat();
+        self.compute(&["barrier.red.or.pred"], &operands)
+    }
+
+    /// Four 8 x 8 matrices of halves; lane `l` gives row `l % 8` of matrix `l / 8`.
+    pub fn load_matrices(&self, row: Shared, transposed: bool) -> [Val<i32>; 4] {
+        let words = [(); 4].map(|()| self.register());
+        let shape = if transposed { "x4.trans" } else { "x4" };
+        let opcode = ["ldmatrix.sync.aligned.m8n8", shape, "shared.b16"];
+        self.emit(&opcode, vec![Operand::vector(&words), row.operand()]);
+        words
+    }
+
+    /// `sum = a * b + sum`, or just `a * b` if `fresh`: 16 x 8, over 32 bytes of depth.
+    pub fn mma(
+        &self,
+        factor: Factor,
+        sum: [Val<f32>; 4],
+        a: [Val<i32>; 4],
+        b: [Val<i32>; 2],
+        fresh: bool,
+    ) {
+        let shape = if factor == Factor::Tf32 {
+            "m16n8k8"
+        } else {
+            "m16n8k16"
+        };
+        let addend = if fresh { [0.0.into(); 4] } else { sum };
+        let vectors = [
+            Operand::vector(&sum),
+            Operand::vector(&a),
+            Operand::vector(&b),
+            Operand::vector(&addend),
+        ];
+        self.emit(
+            &[
+                "mma.sync.aligned",
+                shape,
+                "row.col.f32",
+                factor.name(),
+                factor.name(),
+                "f32",
+            ],
+            vectors.into(),
+        );
+    }
+
+    fn special(&self, name: &'static str) -> Val<i32> {
+        self.compute(&["mov.u32"], &[Operand::Name(name)])
+    }
+
+    fn shuffle(&self, mode: &str, value: Val<i32>, lane: Val<i32>, clamp: i64) -> Val<i32> {
+        let operands = [
+            self.in_register(value),
+            lane.operand(),
+            Operand::Int(clamp),
+            ALL_LANES,
+        ];
+        self.compute(&["shfl.sync", mode, "b32"], &operands)
+    }
+
+    fn redux(&self, operation: &str, value: Val<i32>) -> Val<i32> {
+        if value.constant().is_some() {
+            return value;
+        }
+        self.compute(
+            &["redux.sync", operation, "s32"],
+            &[value.operand(), ALL_LANES],
+        )
+    }
+}
+
+impl Barrier {
+    fn operands(self) -> Vec<Operand> {
+        vec![self.id.operand(), Operand::Int(self.threads as i64)]
+    }
+}

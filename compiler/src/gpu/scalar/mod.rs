@@ -1,0 +1,403 @@
+//! Turns the IR's expressions into instructions.
+//!
+//! A result is kept under the registers of the variables that it captures. So whatever depends
+//! only on a row is computed once for that row, and [`Scalars::hoist`] moves it out of a loop.
+
+mod element;
+mod grain;
+mod integer;
+mod load;
+mod math;
+mod reduce;
+mod score;
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+
+use attnc_ir::{BinaryOp, Captures, Expr, Exprs, Range, Ranges, Scalar, Type, UnaryOp, Value, Var};
+
+use super::host::Host;
+use super::ptx::{Compare, Kernel, Operand, ScopeId, Val};
+pub(crate) use element::{pack, store_words, unpack, widen_e4m3};
+pub(crate) use grain::{Grains, known_multiple};
+
+/// An expression's value. An integer is `Narrow` wherever its range allows.
+#[derive(Clone, Copy)]
+pub(crate) enum Held {
+    Bool(Val<bool>),
+    Narrow(Val<i32>),
+    Wide(Val<i64>),
+    Float(Val<f32>),
+}
+
+/// The variables' values at one place of a kernel.
+#[derive(Clone, Default)]
+pub(crate) struct Env {
+    vars: Vec<(Var, Held)>,
+    group: Option<Group>,
+    /// For `Var::Score`: the product, and the scale that it still lacks.
+    score: Option<[Val<f32>; 2]>,
+    /// All lanes are here together with the same values, so they can share a reduction.
+    whole_warp: bool,
+}
+
+/// Says that a variable is one of a run of values, so that the run can share work.
+#[derive(Clone)]
+pub(crate) struct Group {
+    pub var: Var,
+    /// Sizes, falling, each with the variable rounded down to a multiple of it.
+    pub starts: Vec<(usize, Held)>,
+    /// This thread's first value of the run, and the constant by which the variable exceeds it.
+    pub first: (Held, usize),
+}
+
+/// The expression emitter of one kernel.
+pub(crate) struct Scalars<'a> {
+    pub k: &'a Kernel,
+    pub host: &'a Host<'a>,
+    exprs: &'a Exprs,
+    ranges: RefCell<Ranges>,
+    grains: RefCell<Grains>,
+    /// The extents that the `Var::Index`es stay below.
+    shape: Vec<Value>,
+    kept: RefCell<HashMap<Key, (ScopeId, Vec<Held>)>>,
+}
+
+#[derive(PartialEq, Eq, Hash)]
+struct Key(Value, Part, Vec<Operand>);
+
+/// What is kept of a value.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Part {
+    Whole,
+    /// A load's validity and address after so many indices.
+    Prefix(usize),
+    /// A load's elements for a whole group.
+    Vector,
+}
+
+impl<'a> Scalars<'a> {
+    pub fn new(k: &'a Kernel, host: &'a Host<'a>, shape: &[Value]) -> Self {
+        let exprs = &host.program.exprs;
+        let mut ranges = Ranges::new(host.program);
+        ranges.assume_indices(exprs, shape);
+        let (ranges, shape) = (ranges.into(), shape.to_vec());
+        Scalars {
+            k,
+            host,
+            exprs,
+            ranges,
+            grains: RefCell::default(),
+            shape,
+            kept: RefCell::default(),
+        }
+    }
+
+    /// Promises that `var` stays below `extent` in every thread, which spares range checks.
+    pub fn assume_below(&self, var: Var, extent: Value) {
+        self.ranges
+            .borrow_mut()
+            .assume_below(self.exprs, var, extent);
+    }
+
+    pub fn get(&self, value: Value, env: &Env) -> Held {
+        if let Some(constant) = self.exprs.as_const(value) {
+            return self.fit(value, constant.into());
+        }
+        if let Some(shared) = self.shared_by_group(value, env) {
+            return self.get(value, &shared);
+        }
+        let compute = || vec![self.fit(value, self.compute(value, env))];
+        self.keep(value, Part::Whole, self.exprs.captures(value), env, compute)[0]
+    }
+
+    /// An integer that is known to fit 32 bits, whether or not its range shows it.
+    pub fn int(&self, value: Value, env: &Env) -> Val<i32> {
+        self.get(value, env).narrow(self.k)
+    }
+
+    pub fn float(&self, value: Value, env: &Env) -> Val<f32> {
+        self.get(value, env).float()
+    }
+
+    pub fn bool(&self, value: Value, env: &Env) -> Val<bool> {
+        self.get(value, env).bool()
+    }
+
+    /// Computes, here, every part of `root` that needs no more than `env` has.
+    pub fn hoist(&self, root: Value, env: &Env) {
+        let known = env.captures() | Captures::LAUNCH | Captures::MEMORY;
+        for value in self.exprs.reachable([root]) {
+            if self.exprs.captures(value).within(known) {
+                self.get(value, env);
+            }
+        }
+    }
+
+    pub fn range(&self, value: Value) -> Range {
+        self.ranges.borrow_mut().of(self.exprs, value)
+    }
+
+    fn keep(
+        &self,
+        value: Value,
+        part: Part,
+        captures: Captures,
+        env: &Env,
+        compute: impl FnOnce() -> Vec<Held>,
+    ) -> Vec<Held> {
+        let captured = env
+            .vars
+            .iter()
+            .filter(|(var, _)| captures.intersects(Captures::var(*var)));
+        let key = Key(
+            value,
+            part,
+            captured.map(|(_, held)| held.operand()).collect(),
+        );
+        if let Some((_, kept)) = self
+            .kept
+            .borrow()
+            .get(&key)
+            .filter(|(at, _)| self.k.is_open(*at))
+        {
+            return kept.clone();
+        }
+        let result = compute();
+        self.kept
+            .borrow_mut()
+            .insert(key, (self.k.here(), result.clone()));
+        result
+    }
+
+    /// The environment at the start of the largest group on which `value` does not change.
+    fn shared_by_group(&self, value: Value, env: &Env) -> Option<Env> {
+        let group = env
+            .group
+            .as_ref()
+            .filter(|group| self.exprs.uses(value, group.var))?;
+        let flat = self.grains.borrow_mut().flat(self.exprs, group.var, value);
+        let &(_, start) = group.starts.iter().find(|&&(size, _)| size <= flat)?;
+        Some(env.ungrouped(group.var, start))
+    }
+
+    fn compute(&self, value: Value, env: &Env) -> Held {
+        if let Some(fused) = self.fused(value, env) {
+            return Held::Float(fused);
+        }
+        match self.exprs[value] {
+            Expr::Const(constant) => constant.into(),
+            Expr::Var(Var::Size(_)) => Held::Narrow(self.host.word(self.k, value)),
+            Expr::Var(var) => env.get(var),
+            Expr::Unary(op, x) => self.unary(value, op, self.get(x, env)),
+            Expr::Binary(op, [a, b]) => {
+                let ranges = [a, b, value].map(|value| self.range(value));
+                self.binary(op, [a, b].map(|operand| self.get(operand, env)), ranges)
+            }
+            Expr::Select([condition, a, b]) => self.select(
+                self.bool(condition, env),
+                self.get(a, env),
+                self.get(b, env),
+            ),
+            Expr::Load(tensor, _, ref indices) => self.load(value, tensor, indices, env),
+            Expr::Reduce(op, counter, operands) => self.reduce(value, op, counter, operands, env),
+            Expr::Search(table, operands) => Held::Narrow(self.search(table, operands, env)),
+            Expr::Entry(..) => unreachable!("sparsity folding replaces patterns"),
+        }
+    }
+
+    fn unary(&self, value: Value, op: UnaryOp, x: Held) -> Held {
+        let k = self.k;
+        match (op, x) {
+            (UnaryOp::Round(dtype), _) => unpack(k, dtype, &pack(k, dtype, &[x]), 0),
+            (_, Held::Bool(x)) => Held::Bool(x.negated()),
+            (_, Held::Float(x)) => math::unary(k, op, x),
+            (UnaryOp::ToFloat, Held::Narrow(x)) => Held::Float(k.to_float(x)),
+            (UnaryOp::ToFloat, Held::Wide(x)) => Held::Float(k.to_float(x)),
+            (_, Held::Narrow(x)) if self.range(value).within(Range::I32) => {
+                Held::Narrow(integer::unary(k, op, x))
+            }
+            (_, _) => Held::Wide(integer::unary(k, op, x.wide(k))),
+        }
+    }
+
+    /// `ranges` are those of the operands and of the result.
+    fn binary(&self, op: BinaryOp, operands: [Held; 2], ranges: [Range; 3]) -> Held {
+        let k = self.k;
+        match operands {
+            [Held::Bool(a), Held::Bool(b)] => Held::Bool(match op {
+                BinaryOp::And => k.and(a, b),
+                BinaryOp::Or => k.or(a, b),
+                BinaryOp::Eq => k.xor(a, b).negated(),
+                _ => k.xor(a, b),
+            }),
+            [Held::Float(a), Held::Float(b)] => math::binary(k, op, a, b),
+            [Held::Narrow(a), Held::Narrow(b)] if ranges[2].within(Range::I32) => {
+                integer::binary(k, op, [a, b], ranges, Held::Narrow)
+            }
+            _ => integer::binary(k, op, operands.map(|x| x.wide(k)), ranges, Held::Wide),
+        }
+    }
+
+    fn select(&self, condition: Val<bool>, a: Held, b: Held) -> Held {
+        let k = self.k;
+        match (a, b) {
+            (Held::Bool(a), Held::Bool(b)) => {
+                Held::Bool(k.or(k.and(condition, a), k.and(condition.negated(), b)))
+            }
+            (Held::Float(a), Held::Float(b)) => Held::Float(k.select(condition, a, b)),
+            (Held::Narrow(a), Held::Narrow(b)) => Held::Narrow(k.select(condition, a, b)),
+            _ => Held::Wide(k.select(condition, a.wide(k), b.wide(k))),
+        }
+    }
+
+    /// Gives an integer the width that the range of `value` calls for.
+    fn fit(&self, value: Value, held: Held) -> Held {
+        match self.exprs.ty(value) {
+            Type::Int if self.range(value).within(Range::I32) => Held::Narrow(held.narrow(self.k)),
+            Type::Int => Held::Wide(held.wide(self.k)),
+            Type::Bool | Type::Float => held,
+        }
+    }
+}
+
+impl Env {
+    /// This environment, with one more variable or a new value for one.
+    pub fn with(&self, var: Var, value: impl Into<Held>) -> Env {
+        let mut env = self.clone();
+        env.vars.retain(|&(other, _)| other != var);
+        // One order for all environments, so that equal values give equal keys.
+        let rank = |var| Captures::var(var);
+        let position = env
+            .vars
+            .partition_point(|&(other, _)| rank(other) < rank(var));
+        env.vars.insert(position, (var, value.into()));
+        env
+    }
+
+    /// As [`Env::with`], for a variable that is one of a group.
+    pub fn with_group(&self, value: impl Into<Held>, group: Group) -> Env {
+        let env = self.with(group.var, value);
+        Env {
+            group: Some(group),
+            ..env
+        }
+    }
+
+    /// With `Var::Score` as `product * scale`.
+    pub fn with_score(&self, product: Val<f32>, scale: Val<f32>) -> Env {
+        Env {
+            score: Some([product, scale]),
+            ..self.with(Var::Score, Held::Float(product))
+        }
+    }
+
+    /// Promises that all lanes evaluate together, with the same values.
+    pub fn for_whole_warp(&self) -> Env {
+        Env {
+            whole_warp: true,
+            ..self.clone()
+        }
+    }
+
+    fn ungrouped(&self, var: Var, value: Held) -> Env {
+        Env {
+            group: None,
+            ..self.with(var, value)
+        }
+    }
+
+    fn get(&self, var: Var) -> Held {
+        let found = self.vars.iter().find(|&&(other, _)| other == var);
+        found
+            .unwrap_or_else(|| unreachable!("{var:?} has no value here"))
+            .1
+    }
+
+    fn captures(&self) -> Captures {
+        Captures::vars(self.vars.iter().map(|&(var, _)| var))
+    }
+}
+
+impl Held {
+    pub fn narrow(self, k: &Kernel) -> Val<i32> {
+        match self {
+            Held::Narrow(x) => x,
+            Held::Wide(x) => k.narrow(x),
+            Held::Bool(_) | Held::Float(_) => unreachable!("not an integer"),
+        }
+    }
+
+    pub fn wide(self, k: &Kernel) -> Val<i64> {
+        if let Held::Wide(x) = self {
+            x
+        } else {
+            k.widen(self.narrow(k))
+        }
+    }
+
+    pub fn float(self) -> Val<f32> {
+        if let Held::Float(x) = self {
+            x
+        } else {
+            unreachable!("not a float")
+        }
+    }
+
+    pub fn bool(self) -> Val<bool> {
+        if let Held::Bool(x) = self {
+            x
+        } else {
+            unreachable!("not a boolean")
+        }
+    }
+
+    /// An integer plus a small constant that keeps it within its width.
+    pub fn plus(self, k: &Kernel, constant: usize) -> Held {
+        match self {
+            Held::Wide(x) => Held::Wide(k.add(x, constant as i64)),
+            _ => Held::Narrow(k.add(self.narrow(k), constant)),
+        }
+    }
+
+    fn operand(self) -> Operand {
+        match self {
+            Held::Bool(x) => x.operand(),
+            Held::Narrow(x) => x.operand(),
+            Held::Wide(x) => x.operand(),
+            Held::Float(x) => x.operand(),
+        }
+    }
+}
+
+impl From<Val<i32>> for Held {
+    fn from(x: Val<i32>) -> Held {
+        Held::Narrow(x)
+    }
+}
+
+impl From<Val<i64>> for Held {
+    fn from(x: Val<i64>) -> Held {
+        Held::Wide(x)
+    }
+}
+
+impl From<Scalar> for Held {
+    fn from(constant: Scalar) -> Held {
+        match constant {
+            Scalar::Bool(x) => Held::Bool(x.into()),
+            Scalar::Int(x) => Held::Wide(x.into()),
+            Scalar::Float(x) => Held::Float(x.into()),
+        }
+    }
+}
+
+fn comparison(op: BinaryOp) -> Compare {
+    match op {
+        BinaryOp::Eq => Compare::Eq,
+        BinaryOp::Ne => Compare::Ne,
+        BinaryOp::Lt => Compare::Lt,
+        BinaryOp::Le => Compare::Le,
+        _ => unreachable!("{op:?} takes other operands"),
+    }
+}

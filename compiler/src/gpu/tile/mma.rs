@@ -1,0 +1,207 @@
+//! Attention's two products with `mma.sync`.
+//!
+//! f32 operands are split into two TF32 numbers each and multiplied three times, which keeps
+//! 21 bits of every product.
+
+use super::{CHUNK, Fragments, SharedTile, Weights};
+use crate::gpu::ptx::{Factor, Kernel, Val};
+
+/// The bytes of depth that one instruction covers.
+pub(crate) const STEP: usize = 2 * CHUNK;
+
+/// A warp's queries.
+pub(crate) struct Queries {
+    tile: SharedTile,
+    first_row: Val<i32>,
+    rows: usize,
+    /// How many [`STEP`]s deep they are; even for TF32.
+    steps: usize,
+    resident: Option<Weights>,
+}
+
+impl Queries {
+    /// Queries that are read from `tile` for every product.
+    pub fn new(tile: SharedTile, first_row: Val<i32>, rows: usize, steps: usize) -> Queries {
+        Queries {
+            tile,
+            first_row,
+            rows,
+            steps,
+            resident: None,
+        }
+    }
+
+    /// The same queries, read once.
+    pub fn resident(self, k: &Kernel) -> Queries {
+        let fragment = self.fragments(k);
+        let all = (0..self.rows / 16)
+            .map(|down| (0..self.steps).map(|step| fragment(down, step)).collect());
+        let resident = Some(all.collect());
+        drop(fragment);
+        Queries { resident, ..self }
+    }
+
+    fn fragments(&self, k: &Kernel) -> impl Fn(usize, usize) -> [Val<i32>; 4] {
+        let (chunk, row) = k.div_rem(k.lane(), 16);
+        let walk = self
+            .tile
+            .walk(k, k.add(self.first_row, row), k.mul(chunk, CHUNK), STEP);
+        move |down, step| match &self.resident {
+            Some(resident) => resident[down][step],
+            None => k.load_matrices(walk.at(16 * down, step), false),
+        }
+    }
+}
+
+/// `queries . keys^T`.
+pub(crate) fn scores(k: &Kernel, factor: Factor, queries: &Queries, keys: SharedTile) -> Fragments {
+    let scores = Fragments::new(queries.rows, keys.rows, || k.register());
+    let (query, downs) = (queries.fragments(k), 0..queries.rows / 16);
+    let (matrix, row) = k.div_rem(k.lane(), 8);
+    if factor == Factor::Tf32 {
+        // One load brings 8 keys over two steps.
+        let walk = keys.walk(k, row, k.mul(matrix, CHUNK), 2 * STEP);
+        for pair in 0..queries.steps / 2 {
+            let both = |down| [0, 1].map(|step| split(k, query(down, 2 * pair + step)));
+            let a: Vec<_> = downs.clone().map(both).collect();
+            for across in 0..keys.rows / 8 {
+                let b = k.load_matrices(walk.at(8 * across, pair), false);
+                for (step, b) in [[b[0], b[1]], [b[2], b[3]]].into_iter().enumerate() {
+                    let b = split(k, b);
+                    for down in downs.clone() {
+                        mma_f32(
+                            k,
+                            scores.fragment(down, across),
+                            a[down][step],
+                            b,
+                            pair + step == 0,
+                        );
+                    }
+                }
+            }
+        }
+        return scores;
+    }
+    // One load brings 16 keys over one step.
+    let (upper, chunk) = k.div_rem(matrix, 2);
+    let walk = keys.walk(k, k.mad(upper, 8, row), k.mul(chunk, CHUNK), STEP);
+    for step in 0..queries.steps {
+        let a: Vec<_> = downs.clone().map(|down| query(down, step)).collect();
+        for pair in 0..keys.rows / 16 {
+            let b = k.load_matrices(walk.at(16 * pair, step), false);
+            for (down, &a) in a.iter().enumerate() {
+                k.mma(
+                    factor,
+                    scores.fragment(down, 2 * pair),
+                    a,
+                    [b[0], b[1]],
+                    step == 0,
+                );
+                k.mma(
+                    factor,
+                    scores.fragment(down, 2 * pair + 1),
+                    a,
+                    [b[2], b[3]],
+                    step == 0,
+                );
+            }
+        }
+    }
+    scores
+}
+
+/// `output += weights . values`, for the columns of `values` from `first_column` on.
+pub(crate) fn accumulate(
+    k: &Kernel,
+    factor: Factor,
+    output: &Fragments,
+    weights: &Weights,
+    values: SharedTile,
+    first_column: Val<i32>,
+) {
+    if factor == Factor::Tf32 {
+        return accumulate_f32(k, output, weights, values, first_column);
+    }
+    let (chunk, row) = k.div_rem(k.lane(), 16);
+    let walk = values.walk(k, row, k.mad(chunk, CHUNK, k.mul(first_column, 2)), STEP);
+    for step in 0..values.rows / 16 {
+        for pair in 0..output.shape().1 / 16 {
+            let b = k.load_matrices(walk.at(16 * step, pair), true);
+            for (down, a) in weights.iter().enumerate() {
+                k.mma(
+                    factor,
+                    output.fragment(down, 2 * pair),
+                    a[step],
+                    [b[0], b[1]],
+                    false,
+                );
+                k.mma(
+                    factor,
+                    output.fragment(down, 2 * pair + 1),
+                    a[step],
+                    [b[2], b[3]],
+                    false,
+                );
+            }
+        }
+    }
+}
+
+fn accumulate_f32(
+    k: &Kernel,
+    output: &Fragments,
+    weights: &Weights,
+    values: SharedTile,
+    first_column: Val<i32>,
+) {
+    let (column, pair) = k.div_rem(k.lane(), Fragments::LANES_PER_ROW);
+    let byte = k.mul(k.add(first_column, column), 4);
+    let walks = [0, 1].map(|odd| values.walk(k, k.mad(pair, 2, odd), byte, STEP));
+    let weights: Vec<Vec<_>> = weights
+        .iter()
+        .map(|row| row.iter().map(|&a| split(k, a)).collect())
+        .collect();
+    for across in 0..output.shape().1 / 8 {
+        // Tensor cores may round toward zero, so they sum only one tile: the bias cannot build up.
+        let tile = Fragments::new(output.shape().0, 8, || k.register());
+        for step in 0..values.rows / 8 {
+            let b = split(
+                k,
+                [0, 1].map(|odd| k.load_shared(walks[odd].at(8 * step, across), 4)[0]),
+            );
+            for (down, a) in weights.iter().enumerate() {
+                mma_f32(k, tile.fragment(down, 0), a[step], b, step == 0);
+            }
+        }
+        for down in 0..weights.len() {
+            for (sum, term) in output
+                .fragment(down, across)
+                .into_iter()
+                .zip(tile.fragment(down, 0))
+            {
+                k.set(sum, k.fadd(sum, term));
+            }
+        }
+    }
+}
+
+/// The digits that TF32 holds, and the rest.
+fn split<const N: usize>(k: &Kernel, words: [Val<i32>; N]) -> [[Val<i32>; N]; 2] {
+    let high = words.map(|word| k.and(word, !0x1fff));
+    [
+        high,
+        std::array::from_fn(|at| k.fsub(words[at].as_float(), high[at].as_float()).as_bits()),
+    ]
+}
+
+fn mma_f32(
+    k: &Kernel,
+    sum: [Val<f32>; 4],
+    a: [[Val<i32>; 4]; 2],
+    b: [[Val<i32>; 2]; 2],
+    fresh: bool,
+) {
+    k.mma(Factor::Tf32, sum, a[1], b[0], fresh);
+    k.mma(Factor::Tf32, sum, a[0], b[1], false);
+    k.mma(Factor::Tf32, sum, a[0], b[0], false);
+}
