@@ -1,5 +1,40 @@
-//! Tests of the optimiser's passes.
+//! Tests of the optimiser's passes, and of the library API around them.
 
+mod api;
+mod explain;
+mod masks;
+mod memory;
+mod programs;
 mod properties;
 mod random;
+mod statements;
 mod world;
+
+use attnc_compiler::{Compiler, Module, internal};
+use attnc_ir::Program;
+
+fn compile(source: &str) -> Module {
+    Compiler::new().compile_str("test.attn", source).unwrap()
+}
+
+/// The first program, raw and optimised. No kernel is made.
+fn optimise(source: &str) -> (Program, Program) {
+    let lowered = attnc_lang::lower(source, &[], &mut |_| Err("tests load nothing".to_owned()));
+    let Some((raw, _)) = lowered.programs.into_iter().next() else {
+        panic!("{}", attnc_lang::render_text(&lowered.diagnostics, "test.attn", source, false));
+    };
+    let program = optimised(&raw);
+    (raw, program)
+}
+
+fn optimised(raw: &Program) -> Program {
+    raw.verify().unwrap();
+    let program = internal::optimise(raw.clone(), &mut |_, _| {}).unwrap();
+    assert_eq!(program.verify_optimised(), Ok(()), "{raw}\n{program}");
+    program
+}
+
+/// `ATTNC_SEEDS` asks a property test for more cases.
+fn seeds(usual: u64) -> std::ops::Range<u64> {
+    0..std::env::var("ATTNC_SEEDS").map_or(usual, |count| count.parse().unwrap())
+}

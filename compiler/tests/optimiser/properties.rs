@@ -1,24 +1,13 @@
-//! Seeded property tests against the evaluator. `ATTNC_SEEDS` asks for more cases.
+//! Seeded property tests against the evaluator.
 
-use attnc_compiler::internal::optimise;
 use attnc_ir::{
-    Attention, DType, Keys, Layout, Map, Op, Program, Queries, Scalar, TensorKind, Var,
+    Attention, DType, Keys, Layout, Map, Op, Queries, Scalar, TensorKind, Var,
 };
 use fastrand::Rng;
 
 use crate::random::{Generator, integer};
 use crate::world::{Probe, World};
-
-pub fn seeds(usual: u64) -> std::ops::Range<u64> {
-    0..std::env::var("ATTNC_SEEDS").map_or(usual, |count| count.parse().unwrap())
-}
-
-fn optimised(raw: &Program) -> Program {
-    raw.verify().unwrap();
-    let program = optimise(raw.clone(), &mut |_, _| {}).unwrap();
-    assert_eq!(program.verify_optimised(), Ok(()), "{raw}\n{program}");
-    program
-}
+use crate::{optimised, seeds};
 
 /// Data that runs, as document ids do, or that is noise.
 fn contents(rng: &mut Rng) -> impl FnMut(&str, DType, i64) -> i64 {
