@@ -1,1 +1,10 @@
-//! attnc's SIMD backend (internal).
+//! attnc's CPU backend: a SIMD interpreter of the optimised IR. It starts no threads.
+//!
+//! Internal: this crate serves `attnc-runtime`, and promises nothing between versions.
+#![doc(hidden)]
+
+mod engine;
+mod level;
+
+pub use engine::{Engine, Error, Team, Tiles};
+pub use level::Level;

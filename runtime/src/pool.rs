@@ -1,0 +1,315 @@
+//! The worker pool that CPU plans share.
+
+use std::any::Any;
+use std::fmt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use crate::{Error, Result};
+
+/// How long an idle thread polls before it sleeps. Waking one costs as much as a short operation.
+const POLL: Duration = Duration::from_micros(200);
+
+/// Persistent CPU workers, which any number of plans and threads can share.
+///
+/// The thread that runs a plan is its first worker, so a pool of `n` starts `n - 1` threads, named
+/// `attnc-1` and up. Clones share them, and dropping the last clone joins them.
+#[derive(Clone)]
+pub struct Pool(Arc<Threads>);
+
+struct Threads {
+    shared: Arc<Shared>,
+    handles: Vec<JoinHandle<()>>,
+}
+
+#[derive(Default)]
+struct Shared {
+    state: Mutex<State>,
+    /// A job has free seats, or the pool is stopping.
+    posted: Signal,
+    /// A worker has left its seat.
+    left: Signal,
+}
+
+#[derive(Default)]
+struct State {
+    jobs: Vec<Job>,
+    jobs_posted: u64,
+    stopping: bool,
+}
+
+struct Job {
+    id: u64,
+    work: &'static (dyn Fn(usize) + Sync),
+    free_seats: std::ops::Range<usize>,
+    running: usize,
+    panic: Option<String>,
+}
+
+/// A condition variable that polls first. It is used only under the lock of [`State`].
+#[derive(Default)]
+struct Signal {
+    raised: AtomicU64,
+    sleepers: AtomicU64,
+    wake: Condvar,
+}
+
+impl Pool {
+    /// The most workers in a pool.
+    pub const MAX_WORKERS: usize = 256;
+
+    /// A pool of 1 to 256 workers.
+    pub fn new(workers: usize) -> Result<Pool> {
+        if !(1..=Self::MAX_WORKERS).contains(&workers) {
+            let most = Self::MAX_WORKERS;
+            return Err(Error::Options(format!(
+                "`workers` is {workers}, but a pool has from 1 to {most}"
+            )));
+        }
+        let mut threads = Threads {
+            shared: Arc::default(),
+            handles: Vec::new(),
+        };
+        threads.shared.lock().jobs.reserve(Self::MAX_WORKERS);
+        for number in 1..workers {
+            let shared = threads.shared.clone();
+            let builder = thread::Builder::new().name(format!("attnc-{number}"));
+            let handle = (builder.spawn(move || shared.serve()))
+                .map_err(|error| Error::Worker(format!("its thread did not start: {error}")))?;
+            threads.handles.push(handle);
+        }
+        Ok(Pool(Arc::new(threads)))
+    }
+
+    /// A pool with a worker for each processor that this process may use.
+    pub fn for_all_cores() -> Result<Pool> {
+        let cores = thread::available_parallelism().map_or(1, usize::from);
+        Pool::new(cores.min(Self::MAX_WORKERS))
+    }
+
+    /// The number of workers, the calling thread included.
+    pub fn workers(&self) -> usize {
+        self.0.handles.len() + 1
+    }
+
+    /// Calls `work(0)` here, and offers the other seats to idle threads until that call returns.
+    /// So `work` must take its tasks from a queue that all seats share.
+    pub(crate) fn run(&self, seats: usize, work: &(dyn Fn(usize) + Sync)) -> Result<(), String> {
+        let seats = seats.min(self.workers());
+        if seats <= 1 {
+            return attempt(work, 0);
+        }
+        let shared = &*self.0.shared;
+        #[allow(unsafe_code)]
+        // SAFETY: only the job holds the extended borrow. Nothing below unwinds, and this function
+        // removes the job once no worker is in it.
+        let lent = unsafe {
+            std::mem::transmute::<&(dyn Fn(usize) + Sync), &'static (dyn Fn(usize) + Sync)>(work)
+        };
+        let mut state = shared.lock();
+        let id = state.jobs_posted;
+        state.jobs_posted += 1;
+        state.jobs.push(Job {
+            id,
+            work: lent,
+            free_seats: 1..seats,
+            running: 0,
+            panic: None,
+        });
+        shared.posted.raise(state, seats - 1);
+
+        let own = attempt(work, 0);
+        let mut state = shared.lock();
+        loop {
+            let position = state.position(id);
+            let job = &mut state.jobs[position];
+            job.free_seats = 0..0;
+            if job.running == 0 {
+                return own.and(state.jobs.remove(position).panic.map_or(Ok(()), Err));
+            }
+            state = shared.left.wait(shared, state);
+        }
+    }
+}
+
+impl fmt::Debug for Pool {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        (f.debug_struct("Pool").field("workers", &self.workers())).finish()
+    }
+}
+
+impl Drop for Threads {
+    fn drop(&mut self) {
+        let mut state = self.shared.lock();
+        state.stopping = true;
+        self.shared.posted.raise(state, usize::MAX);
+        for handle in self.handles.drain(..) {
+            // A worker catches every panic, so it has no error to give.
+            _ = handle.join();
+        }
+    }
+}
+
+impl Shared {
+    fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// A worker's life.
+    fn serve(&self) {
+        let mut state = self.lock();
+        while !state.stopping {
+            let taken = state.jobs.iter_mut().find_map(|job| {
+                let seat = job.free_seats.next()?;
+                job.running += 1;
+                Some((job.id, job.work, seat))
+            });
+            let Some((id, work, seat)) = taken else {
+                state = self.posted.wait(self, state);
+                continue;
+            };
+            drop(state);
+            let outcome = attempt(work, seat);
+            state = self.lock();
+            let position = state.position(id);
+            let job = &mut state.jobs[position];
+            job.running -= 1;
+            // The queue is empty, or the job has failed: more workers would not help.
+            job.free_seats = 0..0;
+            job.panic = job.panic.take().or(outcome.err());
+            self.left.raise(state, usize::MAX);
+            state = self.lock();
+        }
+    }
+}
+
+impl State {
+    fn position(&self, id: u64) -> usize {
+        let found = self.jobs.iter().position(|job| job.id == id);
+        found.expect("a job stays listed while anyone is in it")
+    }
+}
+
+impl Signal {
+    /// Releases every poller, and up to `wanted` sleepers.
+    fn raise(&self, state: MutexGuard<State>, wanted: usize) {
+        self.raised.fetch_add(1, Ordering::Relaxed);
+        let sleepers = self.sleepers.load(Ordering::Relaxed) as usize;
+        drop(state);
+        if wanted < sleepers {
+            (0..wanted).for_each(|_| self.wake.notify_one());
+        } else if sleepers > 0 {
+            self.wake.notify_all();
+        }
+    }
+
+    /// Returns after the next [`Signal::raise`], or sooner.
+    fn wait<'a>(&self, shared: &'a Shared, state: MutexGuard<'a, State>) -> MutexGuard<'a, State> {
+        let seen = self.raised.load(Ordering::Relaxed);
+        let quiet = || self.raised.load(Ordering::Relaxed) == seen;
+        drop(state);
+        let start = Instant::now();
+        while quiet() && start.elapsed() < POLL {
+            // With more workers than cores, the thread that we wait for may need this core.
+            thread::yield_now();
+        }
+        let mut state = shared.lock();
+        if quiet() {
+            self.sleepers.fetch_add(1, Ordering::Relaxed);
+            state = (self.wake.wait(state)).unwrap_or_else(PoisonError::into_inner);
+            self.sleepers.fetch_sub(1, Ordering::Relaxed);
+        }
+        state
+    }
+}
+
+fn attempt(work: &(dyn Fn(usize) + Sync), seat: usize) -> Result<(), String> {
+    catch_unwind(AssertUnwindSafe(|| work(seat))).map_err(|payload| message(&*payload))
+}
+
+fn message(payload: &(dyn Any + Send)) -> String {
+    let text = payload.downcast_ref::<String>().map(String::as_str);
+    let text = text.or(payload.downcast_ref::<&str>().copied());
+    text.unwrap_or("it panicked").into()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Barrier;
+    use std::sync::atomic::{AtomicBool, AtomicUsize};
+
+    use super::*;
+
+    #[test]
+    fn the_worker_count_is_checked() {
+        for workers in [0, 257] {
+            let error = Pool::new(workers).unwrap_err().to_string();
+            assert!(error.contains(&format!("`workers` is {workers}")));
+        }
+        assert_eq!(Pool::new(256).unwrap().workers(), 256);
+    }
+
+    #[test]
+    fn every_seat_runs_on_its_own_named_thread() {
+        let (pool, all, names) = (Pool::new(4).unwrap(), Barrier::new(4), Mutex::new(vec![]));
+        let work = |seat| {
+            all.wait();
+            let name = thread::current().name().map(String::from);
+            names.lock().unwrap().extend(name.filter(|_| seat > 0));
+        };
+        pool.run(4, &work).unwrap();
+        let mut names = names.into_inner().unwrap();
+        names.sort();
+        assert_eq!(names, ["attnc-1", "attnc-2", "attnc-3"]);
+    }
+
+    #[test]
+    fn a_panic_is_reported_after_every_worker_has_finished() {
+        let pool = Pool::new(3).unwrap();
+        for guilty in 0..3 {
+            let (all, finished) = (Barrier::new(3), AtomicBool::new(false));
+            let work = |seat| {
+                all.wait();
+                assert!(seat != guilty, "seat {seat} broke");
+                if seat == (guilty + 1) % 3 {
+                    thread::sleep(10 * POLL);
+                    finished.store(true, Ordering::Relaxed);
+                }
+            };
+            assert_eq!(pool.run(3, &work), Err(format!("seat {guilty} broke")));
+            assert!(finished.into_inner());
+        }
+        assert_eq!(pool.run(3, &|_| {}), Ok(()));
+    }
+
+    #[test]
+    fn several_threads_share_one_pool() {
+        let pool = Pool::new(3).unwrap();
+        let drain_queues = || {
+            for _ in 0..200 {
+                let (next, total) = (AtomicUsize::new(0), AtomicUsize::new(0));
+                let work = |_| {
+                    while let task @ ..100 = next.fetch_add(1, Ordering::Relaxed) {
+                        total.fetch_add(task, Ordering::Relaxed);
+                    }
+                };
+                pool.run(3, &work).unwrap();
+                assert_eq!(total.into_inner(), 4950);
+            }
+        };
+        thread::scope(|scope| (0..4).for_each(|_| _ = scope.spawn(drain_queues)));
+    }
+
+    #[test]
+    fn dropping_the_last_clone_joins_the_threads() {
+        let pool = Pool::new(5).unwrap();
+        let (clone, shared) = (pool.clone(), Arc::downgrade(&pool.0.shared));
+        drop(pool);
+        assert_eq!(clone.run(5, &|_| {}), Ok(()));
+        drop(clone);
+        assert_eq!(shared.strong_count(), 0);
+    }
+}
