@@ -1,0 +1,88 @@
+#!/usr/bin/env python3
+"""Measures the prefill kernels' main loops in machine code: a proxy for speed, not a timing.
+
+It fails when a loop is worse than the table in docs/performance.md. `--write` rewrites the table.
+"""
+
+import argparse
+import itertools
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import sass
+
+PAGE = Path(__file__).resolve().parents[2] / "docs/performance.md"
+HEADER = (
+    "| Target | Dim | Attention | Instr./MMA | Longest path/MMA | Shared B/MMA | Spill B |\n"
+    "|---|---|---|---|---|---|---|\n"
+)
+OPTIONS = {
+    "dense": "",
+    "causal": "mask = causal",
+    "window": "mask = |i, j| window(i, j, 4095, 0)",
+    "soft-cap": "mask = causal, score = |s| 50.0 * tanh(s / 50.0)",
+    "ALiBi": "mask = causal, score = |s, _, h, i, j| s + exp2(-0.25 * (h + 1)) * (j - pos(i))",
+    "paged": "mask = causal, pages = table, kv_len = length",
+}
+# Register allocation moves a loop by a few instructions after any edit.
+NOISE = 1.01
+
+Case = tuple[str, int, str]
+
+
+def source(dim: int, name: str) -> str:
+    q, kv, metadata = f"f16[B, 32, M, {dim}]", f"f16[B, 8, N, {dim}]", ""
+    if name == "paged":
+        kv, metadata = f"f16[G, 8, 16, {dim}]", "in table: i32[B, P], in length: i32[B], "
+    parameters = f"in q: {q}, in k: {kv}, in v: {kv}, {metadata}out o: {q}"
+    return f"program p({parameters}) {{ o = attention(q, k, v, {OPTIONS[name]}); }}"
+
+
+def measure(attnc: str, case: Case) -> list[float]:
+    """The figures of one row of the table."""
+    target, dim, name = case
+    with tempfile.TemporaryDirectory() as folder:
+        program, ptx = Path(folder, "p.attn"), Path(folder, "p.ptx")
+        program.write_text(source(dim, name))
+        subprocess.run([attnc, "compile", program, "-o", ptx, "--target", target], check=True)
+        (kernel,) = sass.analyse(ptx, "prefill")
+    if kernel.loop is None or (kernel.warnings and kernel.warnings != kernel.loop.caveats):
+        sys.exit(f"{case}: {kernel.warnings or 'no tensor-core loop'}")
+    loop = kernel.loop
+    longest = loop.instructions_longest_path * sass.MMA_FLOPS / loop.tensor_flops
+    figures = loop.instructions_per_mma, longest, loop.shared_bytes_per_mma, kernel.spill_bytes
+    return [round(figure, 2) for figure in figures]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--attnc", required=True, help="the attnc binary")
+    parser.add_argument("--write", action="store_true", help="record the figures as they are")
+    args = parser.parse_args()
+    cases = list(itertools.product(("sm_80", "sm_90a"), (64, 128), OPTIONS))
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        measured = list(pool.map(lambda case: measure(args.attnc, case), cases))
+
+    page, table, worse = PAGE.read_text(), HEADER, 0
+    for case, figures in zip(cases, measured, strict=True):
+        start = "".join(f"| {part} " for part in case)
+        row = start + "".join(f"| {figure:g} " for figure in figures) + "|"
+        recorded = re.search(rf"^{re.escape(start)}\|(.*)\|$", page, re.MULTILINE)
+        limits = [float(cell) * NOISE for cell in recorded[1].split("|")] if recorded else []
+        holds = bool(limits) and all(a <= b for a, b in zip(figures, limits, strict=True))
+        print(row, "" if holds else "worse than recorded")
+        table, worse = f"{table}{row}\n", worse + (not holds)
+    if args.write:
+        PAGE.write_text(re.sub(rf"{re.escape(HEADER)}(\|.*\n)*", table, page))
+        return 0
+    print(f"{len(cases)} loops, {worse} worse")
+    return int(worse > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
