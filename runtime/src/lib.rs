@@ -1,1 +1,27 @@
 //! Runs attnc modules through CUDA or on CPU workers.
+//!
+//! Load a [`Module`], pick a [`Program`], make a plan for it on a backend, and run the plan with
+//! named arguments. A plan remembers the shapes and strides of its last run: while they stay the
+//! same, a run only checks its pointers and starts the work.
+
+mod arg;
+mod bind;
+#[cfg(any(feature = "cuda", feature = "sim"))]
+mod device;
+mod dtype;
+mod error;
+#[cfg(feature = "sim")]
+#[doc(hidden)]
+pub mod internal;
+mod module;
+mod options;
+pub mod profile;
+mod tensor;
+
+pub use arg::{Arg, Device, Host};
+pub use dtype::{DType, Element, F8E4M3};
+pub use error::{Error, Result};
+pub use half::{bf16, f16};
+pub use module::{Access, Module, Parameter, Program};
+pub use options::Options;
+pub use tensor::{Scalar, Tensor, TensorMut};

@@ -1,0 +1,264 @@
+//! What follows from the arguments' shapes and strides: sizes, the workspace and the budgets.
+
+use attnc_ir::{Compiled, Evaluator, Expr, Inputs, Placement, Program, SIZE_LIMIT, Scalar};
+use attnc_ir::{SizeInfo, Tensor, TensorKind, TooLarge, Value, Var};
+use cranelift_entity::EntityRef;
+
+use super::Layout;
+use super::overlap::overlaps_itself;
+use crate::error::quoted;
+use crate::{Error, Options, Result};
+
+/// The launch's variables, for shapes that the program and the budgets accept.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Shapes {
+    /// The run-time sizes, in order.
+    pub sizes: Vec<i64>,
+    /// Where the temporaries and tables lie on a GPU.
+    pub placement: Placement,
+    /// Indexed by tensor; only parameters have one.
+    pub layouts: Vec<Option<Layout>>,
+    splits: u32,
+}
+
+impl Shapes {
+    /// Finds the sizes from `layouts`, which has every parameter's.
+    pub fn of_layouts(
+        compiled: &Compiled,
+        layouts: Vec<Option<Layout>>,
+        options: &Options,
+    ) -> Result<Self> {
+        let program = &compiled.program;
+        let mut shapes = Shapes {
+            layouts,
+            ..Shapes::default()
+        };
+        for (tensor, info) in program.parameters() {
+            let layout = shapes.layout(tensor);
+            check_layout(layout, info).map_err(|problem| Error::argument(&info.name, problem))?;
+        }
+        for size in program.sizes.values() {
+            let value = shapes.layout(size.tensor).shape()[size.axis].saturating_sub(size.offset);
+            let origin = || {
+                format!(
+                    " (from axis {} of `{}`)",
+                    size.axis, program.tensors[size.tensor].name
+                )
+            };
+            shapes.sizes.push(bounded(size, value, origin)?);
+        }
+        let mut evaluator = Evaluator::default();
+        for (tensor, info) in program.parameters() {
+            let given = shapes.layout(tensor).shape();
+            let mut extents = info
+                .shape
+                .iter()
+                .map(|&extent| evaluator.int(program, &shapes, extent));
+            if let Some(axis) = given
+                .iter()
+                .position(|&extent| Some(extent) != extents.next())
+            {
+                let wanted = evaluator.shape(program, &shapes, tensor);
+                let why = shapes.origins(program, info.shape[axis]);
+                let problem = format!("has shape {given:?}, but the program needs {wanted:?}{why}");
+                return Err(Error::argument(&info.name, problem));
+            }
+        }
+        shapes.finish(compiled, options, &mut evaluator)
+    }
+
+    /// Takes the sizes by name. Every stride reads as 0.
+    pub fn of_sizes(
+        compiled: &Compiled,
+        given: &[(&str, usize)],
+        options: &Options,
+    ) -> Result<Self> {
+        let program = &compiled.program;
+        let names = || program.sizes.values().map(|size| size.name.as_str());
+        if let Some((name, _)) = given
+            .iter()
+            .find(|(name, _)| names().all(|known| known != *name))
+        {
+            let known = if program.sizes.is_empty() {
+                "none".into()
+            } else {
+                quoted(names())
+            };
+            let problem = format!("is not one of `{}`, which has {known}", program.name);
+            return Err(Error::Size {
+                name: name.to_string(),
+                problem,
+            });
+        }
+        let value = |size: &SizeInfo| match given.iter().rfind(|(name, _)| *name == size.name) {
+            Some(&(_, value)) => bounded(size, value.try_into().unwrap_or(i64::MAX), String::new),
+            None => Err(Error::Size {
+                name: size.name.clone(),
+                problem: "needs a value".into(),
+            }),
+        };
+        let sizes = program.sizes.values().map(value).collect::<Result<_>>()?;
+        Shapes {
+            sizes,
+            ..Shapes::default()
+        }
+        .finish(compiled, options, &mut Evaluator::default())
+    }
+
+    /// A parameter's layout.
+    pub fn layout(&self, tensor: Tensor) -> &Layout {
+        self.layouts[tensor.index()]
+            .as_ref()
+            .expect("every parameter is bound")
+    }
+
+    fn finish(
+        mut self,
+        compiled: &Compiled,
+        options: &Options,
+        evaluator: &mut Evaluator,
+    ) -> Result<Self> {
+        let program = &compiled.program;
+        if options.splits > Options::MAX_SPLITS {
+            let (splits, most) = (options.splits, Options::MAX_SPLITS);
+            return Err(Error::Options(format!(
+                "the key split is {splits}, but the most is {most}"
+            )));
+        }
+        self.splits = options.splits;
+        evaluator.forget();
+        for check in &program.checks {
+            evaluator
+                .check(program, &self, check)
+                .map_err(Error::Shapes)?;
+        }
+        let too_large = |TooLarge(tensor)| {
+            let name = &program.tensors[tensor].name;
+            Error::Shapes(format!(
+                "`{name}` would have more than 2^63 bytes at these sizes"
+            ))
+        };
+        let mut extent = |value| evaluator.int(program, &self, value);
+        let placement = compiled
+            .memory
+            .place(program, &mut extent)
+            .map_err(too_large)?;
+        let mut peak = placement.workspace_bytes + placement.table_bytes;
+        for (tensor, info) in &program.tensors {
+            if matches!(info.kind, TensorKind::View(_) | TensorKind::Removed) {
+                continue;
+            }
+            let bytes = program.bytes(tensor, &mut extent).map_err(too_large)?;
+            within(options.max_buffer, bytes, || {
+                format!("buffer `{}`", info.name)
+            })?;
+            if info.kind.is_parameter() {
+                peak = peak.saturating_add(bytes);
+            }
+        }
+        within(options.max_memory, peak, || {
+            format!("program `{}`", program.name)
+        })?;
+        Ok(Shapes { placement, ..self })
+    }
+
+    /// Says where the sizes in `extent` came from.
+    fn origins(&self, program: &Program, extent: Value) -> String {
+        let origin = |value| match program.exprs[value] {
+            Expr::Var(Var::Size(size)) => {
+                let (info, value) = (&program.sizes[size], self.sizes[size.index()]);
+                Some(format!(
+                    "; `{}` makes {} = {value}",
+                    program.tensors[info.tensor].name, info.name
+                ))
+            }
+            _ => None,
+        };
+        program
+            .exprs
+            .reachable([extent])
+            .into_iter()
+            .filter_map(origin)
+            .collect()
+    }
+}
+
+impl Inputs for Shapes {
+    fn launch(&self, var: Var) -> i64 {
+        match var {
+            Var::Size(size) => self.sizes[size.index()],
+            Var::Stride(tensor, axis) => {
+                let layout = self.layouts.get(tensor.index()).and_then(Option::as_ref);
+                layout
+                    .and_then(|layout| layout.strides().get(usize::from(axis)).copied())
+                    .unwrap_or(0)
+            }
+            Var::Offset(tensor) => self.placement.offsets[tensor] as i64,
+            Var::Splits => self.splits.into(),
+            _ => 0,
+        }
+    }
+
+    fn element(&self, _: Tensor, _: &[i64]) -> Scalar {
+        Scalar::Int(0)
+    }
+}
+
+fn check_layout(layout: &Layout, info: &attnc_ir::TensorInfo) -> Result<(), String> {
+    let (rank, wanted) = (layout.rank, info.shape.len());
+    let last = layout.shape().last().zip(layout.strides().last());
+    Err(if layout.dtype != info.dtype {
+        format!("is {}, but the program needs {}", layout.dtype, info.dtype)
+    } else if rank != wanted {
+        format!(
+            "has shape {:?} of rank {rank}, but the program needs rank {wanted}",
+            layout.shape()
+        )
+    } else if layout.stride_count != rank {
+        format!(
+            "has {rank} axes but {} strides; give one for each axis",
+            layout.stride_count
+        )
+    } else if i64::try_from(layout.span()).is_err() {
+        format!(
+            "spans more than 2^63 bytes, with shape {:?}",
+            layout.shape()
+        )
+    } else if let Some((2.., stride @ (..=0 | 2..))) = last.filter(|_| !layout.is_empty()) {
+        format!(
+            "has a stride of {stride} on its last axis, which must be dense; make it contiguous"
+        )
+    } else if info.kind != TensorKind::In && overlaps_itself(layout) {
+        format!(
+            "is written, but its strides {:?} make it overlap itself",
+            layout.strides()
+        )
+    } else {
+        return Ok(());
+    })
+}
+
+fn bounded(size: &SizeInfo, value: i64, origin: impl Fn() -> String) -> Result<i64> {
+    let rule = match size.max {
+        _ if value < 0 => "a size cannot be negative".into(),
+        Some(max) if value > max => format!("the program says `where {} <= {max}`", size.name),
+        _ if value >= SIZE_LIMIT => "a size must be below 2^30".into(),
+        _ => return Ok(value),
+    };
+    let rule: String = rule;
+    Err(Error::Size {
+        name: size.name.clone(),
+        problem: format!("is {value}{}, but {rule}", origin()),
+    })
+}
+
+fn within(budget: Option<u64>, needed: u64, what: impl Fn() -> String) -> Result<()> {
+    match budget {
+        Some(budget) if needed > budget => Err(Error::OverBudget {
+            what: what(),
+            needed,
+            budget,
+        }),
+        _ => Ok(()),
+    }
+}

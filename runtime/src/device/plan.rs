@@ -1,0 +1,167 @@
+//! From bound arguments to launches.
+
+use std::time::Instant;
+
+use attnc_ir::{ALIGNMENT, Binding};
+
+use super::Driver;
+use super::buffers::Buffers;
+use super::launches::Launches;
+use crate::arg::{Data, RawArg};
+use crate::bind::Binder;
+use crate::profile::{self, Event, Profiler};
+use crate::{Arg, Device, Error, Result};
+
+/// A program on one stream. With the shapes of its last run, it neither allocates nor waits.
+pub(crate) struct DevicePlan<D: Driver> {
+    binder: Binder,
+    launches: Launches,
+    /// One for each binding.
+    pointers: Vec<u64>,
+    buffers: Buffers<D>,
+    pub driver: D,
+}
+
+impl<D: Driver> DevicePlan<D> {
+    /// `driver` has the kernels of the binder's build.
+    pub fn new(driver: D, binder: Binder) -> Result<Self> {
+        Ok(DevicePlan {
+            launches: Launches::default(),
+            pointers: vec![0; binder.compiled().capture.bindings.len()],
+            buffers: Buffers::new(&driver, binder.compiled())?,
+            binder,
+            driver,
+        })
+    }
+
+    pub fn binder(&self) -> &Binder {
+        &self.binder
+    }
+
+    /// Takes a run's arguments, and checks them. It does not touch the device.
+    pub fn bind<'a>(
+        &mut self,
+        args: impl IntoIterator<Item = (&'a str, Arg<'a, Device>)>,
+    ) -> Result<()> {
+        self.binder.bind(args)?;
+        (self.launches).update(&self.binder, self.driver.multiprocessors())
+    }
+
+    /// Runs with the bound arguments, in the caller's `workspace` or else in the plan's own.
+    pub fn run(&mut self, workspace: Option<RawArg>) -> Result<()> {
+        let capturing = self.driver.is_capturing()?;
+        self.prepare(workspace, capturing)?;
+        if capturing {
+            self.buffers.lend();
+        } else {
+            self.check_metadata()?;
+        }
+        self.set_scalars()?;
+        match profile::current().filter(|_| !capturing) {
+            None => self.launch(),
+            Some(profiler) => self.launch_timed(&*profiler),
+        }
+    }
+
+    /// Finds every pointer and tensor map, growing the workspace if it must. It runs no kernel.
+    pub fn prepare(&mut self, workspace: Option<RawArg>, capturing: bool) -> Result<()> {
+        let needed = self.binder.shapes().placement.workspace_bytes;
+        let workspace = match workspace {
+            Some(given) => self.check_workspace(&given, needed)?,
+            None if capturing && needed > self.buffers.workspace_bytes() => {
+                return Err(Error::Capture(format!(
+                    "these shapes need {needed} bytes of workspace, which cannot be allocated during a capture; call `prepare` with them before it begins"
+                )));
+            }
+            None => {
+                let budgeted = self.binder.options().has_budget();
+                self.buffers.workspace(&self.driver, needed, budgeted)?
+            }
+        };
+        for (position, binding) in self.binder.compiled().capture.bindings.iter().enumerate() {
+            self.pointers[position] = match *binding {
+                Binding::Workspace => workspace,
+                Binding::Tables => self.buffers.tables(),
+                Binding::Parameter(tensor) => match self.binder.data(tensor) {
+                    Data::Memory { address, .. } => address,
+                    Data::Value(_) => self.buffers.scalar(position),
+                },
+            };
+        }
+        (self.launches).encode(&self.driver, &self.binder, &self.pointers)
+    }
+
+    /// In the checked mode, waits for the stream and looks for bad lengths, offsets and pages.
+    pub fn check_metadata(&self) -> Result<()> {
+        self.binder.check_metadata(|address, count| {
+            let mut bytes = vec![0; count];
+            self.driver.download(address, &mut bytes)?;
+            Ok(bytes)
+        })
+    }
+
+    /// Sends the scalars that were passed by value, where they have changed.
+    pub fn set_scalars(&mut self) -> Result<()> {
+        for (position, binding) in self.binder.compiled().capture.bindings.iter().enumerate() {
+            if let Binding::Parameter(tensor) = *binding
+                && let Data::Value(bits) = self.binder.data(tensor)
+            {
+                self.buffers.set_scalar(&self.driver, position, bits)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Starts the prepared launches, and nothing else.
+    pub fn launch(&mut self) -> Result<()> {
+        let launches = &self.binder.compiled().launch.launches;
+        (self.launches.calls(&self.pointers))
+            .try_for_each(|(index, call)| self.driver.launch(index, &launches[index], call))
+    }
+
+    fn launch_timed(&mut self, profiler: &dyn Profiler) -> Result<()> {
+        let (binder, launches) = (&self.binder, &self.binder.compiled().launch.launches);
+        let (start, first) = (Instant::now(), self.driver.mark()?);
+        let mut marks = Vec::new();
+        for (index, call) in self.launches.calls(&self.pointers) {
+            self.driver.launch(index, &launches[index], call)?;
+            marks.push((&launches[index], self.driver.mark()?));
+        }
+        let mut now = start;
+        for group in marks.chunk_by(|a, b| a.0.op == b.0.op) {
+            let (op, begun) = (group[0].0.op, now);
+            for (launch, mark) in group {
+                let end = start + self.driver.elapsed(&first, mark)?;
+                let whole = Event::operation(binder, op, now, end - now);
+                profiler.record(&whole.part("kernel", &launch.kernel));
+                now = end;
+            }
+            profiler.record(&Event::operation(binder, op, begun, now - begun));
+        }
+        profiler.record(&Event::program(binder, start, now - start));
+        Ok(())
+    }
+
+    /// The first aligned address of the caller's workspace.
+    fn check_workspace(&self, given: &RawArg, needed: u64) -> Result<u64> {
+        let bytes = given.layout.span();
+        let problem = match given.data {
+            _ if needed == 0 => return Ok(0),
+            Data::Memory { address, .. } if address == 0 || !address.is_multiple_of(ALIGNMENT) => {
+                format!("is at {address:#x}, which is not an address aligned to {ALIGNMENT} bytes")
+            }
+            Data::Memory { capacity, .. } if capacity.min(bytes) < needed => {
+                let bytes = capacity.min(bytes);
+                format!("has {bytes} bytes, but these shapes need {needed}")
+            }
+            Data::Memory { address, .. } if given.layout.strides() == [1] => {
+                match self.binder.overlapping(given, None) {
+                    None => return Ok(address),
+                    Some(name) => format!("overlaps `{name}`; give it memory of its own"),
+                }
+            }
+            _ => "must be contiguous".into(),
+        };
+        Err(Error::argument("<workspace>", problem))
+    }
+}

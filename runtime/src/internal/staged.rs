@@ -1,0 +1,82 @@
+//! Runs host tensors on a device, through copies that keep their strides.
+#![allow(unsafe_code)]
+
+use std::marker::PhantomData;
+
+use attnc_ir::{Tensor, TensorKind};
+
+use crate::arg::{Data, RawArg};
+use crate::bind::Binder;
+use crate::device::{Buffer, DevicePlan, Driver};
+use crate::{Arg, Host, Result};
+
+/// A plan bound to device copies of host tensors, which it borrows.
+pub(super) struct Staging<'a, D: Driver> {
+    copies: Vec<Copy<D>>,
+    host: Binder,
+    pub plan: DevicePlan<D>,
+    borrow: PhantomData<Arg<'a, Host>>,
+}
+
+struct Copy<D: Driver> {
+    tensor: Tensor,
+    host: u64,
+    device: D::Buffer,
+}
+
+impl<'a, D: Driver> Staging<'a, D> {
+    /// Uploads the `in` and `inout` tensors of `host`, whose arguments are borrowed for `'a`.
+    /// Outputs, and the gaps that strides leave, stay unwritten.
+    pub fn new(driver: D, host: Binder) -> Result<Self> {
+        let (mut copies, mut args) = (Vec::new(), Vec::new());
+        for (tensor, info) in host.compiled().program.parameters() {
+            let mut raw: RawArg = *host.arg(tensor);
+            if let Data::Memory { address, .. } = &mut raw.data {
+                let purpose = format!("`{}`", info.name);
+                let device = driver.alloc(raw.layout.span().max(1), &purpose)?;
+                if info.kind != TensorKind::Out {
+                    for (offset, count) in raw.layout.runs() {
+                        let start = std::ptr::with_exposed_provenance((*address + offset) as usize);
+                        // SAFETY: the binder found these elements within a borrowed buffer.
+                        let bytes = unsafe { std::slice::from_raw_parts(start, count) };
+                        driver.upload(device.address() + offset, bytes)?;
+                    }
+                }
+                copies.push(Copy {
+                    tensor,
+                    host: std::mem::replace(address, device.address()),
+                    device,
+                });
+            }
+            args.push((info.name.as_str(), Arg::new(raw)));
+        }
+        let mut plan = DevicePlan::new(driver, host.unbound())?;
+        plan.bind(args)?;
+        Ok(Staging {
+            copies,
+            host,
+            plan,
+            borrow: PhantomData,
+        })
+    }
+
+    /// Copies every `out` and `inout` back. `inspect` first sees each contiguous part of an `out`:
+    /// its name, its offset in bytes, its device address and its length.
+    pub fn download(&self, inspect: impl Fn(&str, u64, u64, usize) -> Result<()>) -> Result<()> {
+        for copy in &self.copies {
+            let info = &self.host.compiled().program.tensors[copy.tensor];
+            if info.kind == TensorKind::In {
+                continue;
+            }
+            for (offset, count) in self.host.shapes().layout(copy.tensor).runs() {
+                let address = copy.device.address() + offset;
+                inspect(&info.name, offset, address, count)?;
+                let start = std::ptr::with_exposed_provenance_mut((copy.host + offset) as usize);
+                // SAFETY: the binder found these elements writable, and apart from all others.
+                let bytes = unsafe { std::slice::from_raw_parts_mut(start, count) };
+                self.plan.driver.download(address, bytes)?;
+            }
+        }
+        Ok(())
+    }
+}

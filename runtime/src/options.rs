@@ -1,0 +1,56 @@
+//! What a caller can choose for a plan.
+
+/// The options of a plan, on any backend.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[must_use]
+pub struct Options {
+    pub(crate) splits: u32,
+    pub(crate) max_buffer: Option<u64>,
+    pub(crate) max_memory: Option<u64>,
+    pub(crate) checked: bool,
+}
+
+impl Options {
+    /// The most parts that [`Options::splits`] takes.
+    pub(crate) const MAX_SPLITS: u32 = 256;
+
+    /// The defaults: no budgets, no checks of metadata, and a key split chosen from the shapes.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Splits each sequence's keys into `parts`, from 1 to 256, so that its result does not depend
+    /// on the rest of the batch. With 0, the shapes decide.
+    pub fn splits(self, parts: u32) -> Self {
+        Options {
+            splits: parts,
+            ..self
+        }
+    }
+
+    /// Refuses shapes at which one parameter, table or temporary exceeds `bytes`.
+    pub fn max_buffer(self, bytes: u64) -> Self {
+        Options {
+            max_buffer: Some(bytes),
+            ..self
+        }
+    }
+
+    /// Refuses shapes at which parameters, tables and workspace together exceed `bytes`.
+    pub fn max_memory(self, bytes: u64) -> Self {
+        Options {
+            max_memory: Some(bytes),
+            ..self
+        }
+    }
+
+    /// Reads the lengths, offsets and page tables before each run, and names the first bad entry.
+    /// For debugging: on a GPU it waits for the stream.
+    pub fn checked(self, checked: bool) -> Self {
+        Options { checked, ..self }
+    }
+
+    pub(crate) fn has_budget(&self) -> bool {
+        self.max_buffer.is_some() || self.max_memory.is_some()
+    }
+}
