@@ -9,11 +9,18 @@ use attnc_compiler::{Compiler, Error};
 
 const CASES: [(&str, &str, &str); 2] = [
     ("window of 4096", "", "window(i, j, 4095, 0)"),
-    ("bigbird(16384, 1, 2, 3)", "const P = bigbird(16384, 1, 2, 3);", "P[i / 64, j / 64]"),
+    (
+        "bigbird(16384, 1, 2, 3)",
+        "const P = bigbird(16384, 1, 2, 3);",
+        "P[i / 64, j / 64]",
+    ),
 ];
 
 fn main() -> Result<(), Error> {
-    println!("{:24}{:>12}{:>12}{:>16}", "1048576 tokens", "compile", "explain", "peak so far");
+    println!(
+        "{:24}{:>12}{:>12}{:>16}",
+        "1048576 tokens", "compile", "explain", "peak so far"
+    );
     for (name, items, mask) in CASES {
         let t = "f16[B, 8, N, 128]";
         let source = format!(
@@ -25,9 +32,16 @@ fn main() -> Result<(), Error> {
         let module = Compiler::new().compile_str("long.attn", &source)?;
         let compiled = start.elapsed();
         let explanation = Explanation::of(&module);
-        std::hint::black_box((explanation.to_string(), explanation.json(), explanation.svg()));
+        std::hint::black_box((
+            explanation.to_string(),
+            explanation.json(),
+            explanation.svg(),
+        ));
         let explained = start.elapsed() - compiled;
-        println!("{name:24}{compiled:>12.1?}{explained:>12.1?}{:>16}", peak_memory().unwrap_or("not known".into()));
+        println!(
+            "{name:24}{compiled:>12.1?}{explained:>12.1?}{:>16}",
+            peak_memory().unwrap_or("not known".into())
+        );
     }
     Ok(())
 }
@@ -35,5 +49,7 @@ fn main() -> Result<(), Error> {
 /// The process's greatest resident size, where the system tells it.
 fn peak_memory() -> Option<String> {
     let status = std::fs::read_to_string("/proc/self/status").ok()?;
-    status.lines().find_map(|line| Some(line.strip_prefix("VmHWM:")?.trim().to_owned()))
+    status
+        .lines()
+        .find_map(|line| Some(line.strip_prefix("VmHWM:")?.trim().to_owned()))
 }

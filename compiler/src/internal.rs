@@ -7,10 +7,10 @@ use attnc_ir::{Compiled, Program};
 pub use crate::budget::Bytes;
 pub use crate::explain::{Explanation, stages};
 pub use crate::gpu::Tile;
-pub use crate::module::write_whole;
 pub use crate::passes::memory::{Buffer, Usage};
 pub use crate::pipeline::Plan;
 pub use crate::report::Report;
+pub use crate::staged::{Staged, write_whole};
 use crate::{Compiler, Error, Module, passes};
 
 /// Runs the front end alone, and gives its warnings.

@@ -12,6 +12,7 @@ mod module;
 mod passes;
 mod pipeline;
 mod report;
+mod staged;
 mod target;
 
 pub use compiler::Compiler;

@@ -1,13 +1,13 @@
 //! A compiled source.
 
-use std::io::{self, Write};
 use std::path::{Path, PathBuf};
-use std::{fmt, fs};
+use std::{fmt, io};
 
 use attnc_ir::{Manifest, Program};
 
 use crate::pipeline::Plan;
 use crate::report::Report;
+use crate::staged::write_whole;
 
 /// Every program of one source, compiled for one target.
 #[derive(Clone)]
@@ -52,31 +52,4 @@ impl fmt::Debug for Module {
             .field("programs", &programs)
             .finish_non_exhaustive()
     }
-}
-
-/// Writes a file under another name and then renames it, so that nobody sees half of it.
-pub fn write_whole(path: &Path, bytes: &[u8]) -> io::Result<()> {
-    let existing = fs::metadata(path).ok();
-    if existing
-        .as_ref()
-        .is_some_and(|existing| !existing.is_file())
-    {
-        // A device or a pipe, such as standard output, must not be replaced.
-        return fs::write(path, bytes);
-    }
-    let path = fs::canonicalize(path).unwrap_or_else(|_| path.to_owned());
-    let folder = path
-        .parent()
-        .filter(|folder| !folder.as_os_str().is_empty());
-    // Unlike a plain temporary file, this one gets the permissions of any new file.
-    let mut file = tempfile::Builder::new().make_in(folder.unwrap_or(Path::new(".")), |name| {
-        fs::File::create_new(name)
-    })?;
-    file.write_all(bytes)?;
-    if let Some(existing) = existing {
-        file.as_file().set_permissions(existing.permissions())?;
-    }
-    file.persist(path)
-        .map(drop)
-        .map_err(|refused| refused.error)
 }

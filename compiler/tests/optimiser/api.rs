@@ -14,22 +14,47 @@ const LOADS: &str = r#"const P = load("layout.txt");
 #[test]
 fn a_file_is_compiled_with_what_it_loads() {
     let folder = tempfile::tempdir().unwrap();
-    let [source, layout, out] = ["p.attn", "layout.txt", "out.ptx"].map(|name| folder.path().join(name));
+    let [source, layout, out] =
+        ["p.attn", "layout.txt", "out.ptx"].map(|name| folder.path().join(name));
     fs::write(&source, LOADS).unwrap();
-    assert!(Compiler::new().compile_file(&source).unwrap_err().to_string().contains("layout.txt"));
+    assert!(
+        Compiler::new()
+            .compile_file(&source)
+            .unwrap_err()
+            .to_string()
+            .contains("layout.txt")
+    );
     fs::write(&layout, "1 0\n0 0\n").unwrap();
-    let module = Compiler::new().define("SCALE", 9).define("SCALE", 0.5).compile_file(&source).unwrap();
-    assert_eq!((module.files(), module.warnings()), (&[source, layout][..], ""));
+    let module = Compiler::new()
+        .define("SCALE", 9)
+        .define("SCALE", 0.5)
+        .compile_file(&source)
+        .unwrap();
+    assert_eq!(
+        (module.files(), module.warnings()),
+        (&[source, layout][..], "")
+    );
     module.write(&out).unwrap();
     let manifest = Manifest::read(&fs::read_to_string(&out).unwrap()).unwrap();
-    assert!(manifest.programs[0].program.to_string().contains("x[x0] * 0.5"));
+    assert!(
+        manifest.programs[0]
+            .program
+            .to_string()
+            .contains("x[x0] * 0.5")
+    );
     assert!(module.write(folder.path().join("absent/out.ptx")).is_err());
     assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 3);
 }
 
 #[test]
 fn a_missing_source_is_named() {
-    assert!(Compiler::new().compile_file("absent.attn").unwrap_err().to_string().contains("`absent.attn`"));
+    assert!(
+        Compiler::new()
+            .compile_file("absent.attn")
+            .unwrap_err()
+            .to_string()
+            .contains("`absent.attn`")
+    );
 }
 
 #[test]
@@ -43,16 +68,28 @@ fn a_module_is_the_same_every_time() {
 
 #[test]
 fn what_grows_too_deep_is_refused() {
-    let views: String = (0..700).map(|n| format!("view v{}: f32[N] = |n| v{n}[n + 1];\n", n + 1)).collect();
+    let views: String = (0..700)
+        .map(|n| format!("view v{}: f32[N] = |n| v{n}[n + 1];\n", n + 1))
+        .collect();
     let source = format!("program p(in v0: f32[N], out o: f32[N]) {{\n{views}o = |n| v700[n]; }}");
-    let refusal = Compiler::new().compile_str("test.attn", &source).unwrap_err().to_string();
-    assert!(refusal.contains("[limit]") && refusal.contains("test.attn:"), "{refusal}");
+    let refusal = Compiler::new()
+        .compile_str("test.attn", &source)
+        .unwrap_err()
+        .to_string();
+    assert!(
+        refusal.contains("[limit]") && refusal.contains("test.attn:"),
+        "{refusal}"
+    );
 }
 
 #[test]
 fn a_long_chain_of_closures_is_fused_in_pieces() {
-    let links: String = (0..300).map(|n| format!("let t{}: f16[N] = |n| t{n}[n] * 1.5 + 0.25;\n", n + 1)).collect();
-    let (_, program) = crate::optimise(&format!("program p(in t0: f16[N], out o: f16[N]) {{\n{links}o = |n| t300[n]; }}"));
+    let links: String = (0..300)
+        .map(|n| format!("let t{}: f16[N] = |n| t{n}[n] * 1.5 + 0.25;\n", n + 1))
+        .collect();
+    let (_, program) = crate::optimise(&format!(
+        "program p(in t0: f16[N], out o: f16[N]) {{\n{links}o = |n| t300[n]; }}"
+    ));
     assert!((2..10).contains(&program.ops.len()));
 }
 
@@ -64,6 +101,10 @@ fn the_deepest_masks_fit_a_thread_s_stack() {
             "program p(in q: f16[1, 1, N, 8], out o: f16[1, 1, N, 8]) {{ o = attention(q, q, q, mask = |i, j| {}); }}",
             terms.join(joint)
         ));
-        assert!(crate::world::World::new(&raw, &[9], |_, _, _| 0).check(&raw, &program, 0, [1, 4, 4]).is_ok());
+        assert!(
+            crate::world::World::new(&raw, &[9], |_, _, _| 0)
+                .check(&raw, &program, 0, [1, 4, 4])
+                .is_ok()
+        );
     }
 }

@@ -1,7 +1,7 @@
 //! What `explain` reports.
 
-use attnc_compiler::internal::{self, Explanation};
 use attnc_compiler::Module;
+use attnc_compiler::internal::{self, Explanation};
 use serde_json::Value;
 
 use crate::compile;
@@ -18,8 +18,19 @@ fn masked(length: u32, mask: &str) -> Module {
 /// The shares of tiles that are full, partial, decided at run time, out of range and empty.
 fn shares(length: u32, mask: &str) -> ([f64; 5], bool) {
     let json: Value = serde_json::from_str(&Explanation::of(&masked(length, mask)).json()).unwrap();
-    let tiles = &json["programs"][0]["operations"].as_array().unwrap().last().unwrap()["tiles"];
-    let shares = ["full", "partial", "run_time", "skipped_by_range", "skipped_by_test"].map(|name| tiles[name].as_f64().unwrap());
+    let tiles = &json["programs"][0]["operations"]
+        .as_array()
+        .unwrap()
+        .last()
+        .unwrap()["tiles"];
+    let shares = [
+        "full",
+        "partial",
+        "run_time",
+        "skipped_by_range",
+        "skipped_by_test",
+    ]
+    .map(|name| tiles[name].as_f64().unwrap());
     assert!((shares.iter().sum::<f64>() - 1.0).abs() < 1e-9, "{mask}");
     (shares, tiles["sampled"] == true)
 }
@@ -41,9 +52,17 @@ fn shares_are_exact_for_short_sequences() {
 
 #[test]
 fn long_sequences_are_sampled() {
-    for (mask, skipped) in [("causal(i, j)", 0.5), ("window(i, j, 4095, 0)", 0.996), ("j / 256 % 4 == 0", 0.75), ("P[i / 64, j / 64]", 0.999)] {
+    for (mask, skipped) in [
+        ("causal(i, j)", 0.5),
+        ("window(i, j, 4095, 0)", 0.996),
+        ("j / 256 % 4 == 0", 0.75),
+        ("P[i / 64, j / 64]", 0.999),
+    ] {
         let ([.., by_range, by_test], sampled) = shares(1 << 20, mask);
-        assert!(sampled && (by_range + by_test - skipped).abs() < 0.02, "{mask}: {by_range} {by_test}");
+        assert!(
+            sampled && (by_range + by_test - skipped).abs() < 0.02,
+            "{mask}: {by_range} {by_test}"
+        );
     }
 }
 
@@ -51,8 +70,24 @@ fn long_sequences_are_sampled() {
 fn the_picture_has_a_shape_for_each_fate_and_the_ir_follows_each_pass() {
     let module = masked(1024, "causal(i, j)");
     let svg = Explanation::of(&module).svg();
-    assert!(svg.contains("p: o = attention(q, q, q") && svg.matches("<path").count() == 3, "{svg}");
+    assert!(
+        svg.contains("p: o = attention(q, q, q") && svg.matches("<path").count() == 3,
+        "{svg}"
+    );
     let stages = internal::stages(&module);
-    let headings: Vec<_> = stages.lines().filter_map(|line| line.strip_prefix("// after ")).collect();
-    assert_eq!(headings, ["lowering", "legalise", "simplify", "graph", "sparsity", "scheduling"]);
+    let headings: Vec<_> = stages
+        .lines()
+        .filter_map(|line| line.strip_prefix("// after "))
+        .collect();
+    assert_eq!(
+        headings,
+        [
+            "lowering",
+            "legalise",
+            "simplify",
+            "graph",
+            "sparsity",
+            "scheduling"
+        ]
+    );
 }

@@ -21,7 +21,10 @@ fn compile(source: &str) -> Module {
 fn optimise(source: &str) -> (Program, Program) {
     let lowered = attnc_lang::lower(source, &[], &mut |_| Err("tests load nothing".to_owned()));
     let Some((raw, _)) = lowered.programs.into_iter().next() else {
-        panic!("{}", attnc_lang::render_text(&lowered.diagnostics, "test.attn", source, false));
+        panic!(
+            "{}",
+            attnc_lang::render_text(&lowered.diagnostics, "test.attn", source, false)
+        );
     };
     let program = optimised(&raw);
     (raw, program)

@@ -32,7 +32,10 @@ fn tally(mask: &str) -> (Tally, Program) {
     let mut world = World::new(&raw, &[224, 256], contents);
     world.summarise(&program);
     let tally = world.check(&raw, &program, 0, [1, 32, 32]);
-    (tally.unwrap_or_else(|failure| panic!("{failure}\n{program}")), program)
+    (
+        tally.unwrap_or_else(|failure| panic!("{failure}\n{program}")),
+        program,
+    )
 }
 
 #[test]
@@ -58,7 +61,15 @@ fn a_range_is_the_whole_of_these_masks() {
         "!(j < i - 40 || j > i)",
     ] {
         let (tally, program) = tally(mask);
-        assert!(attention(&program).folded.as_ref().unwrap().residual.is_none(), "{program}");
+        assert!(
+            attention(&program)
+                .folded
+                .as_ref()
+                .unwrap()
+                .residual
+                .is_none(),
+            "{program}"
+        );
         assert_eq!(tally.skipped, tally.empty, "{mask}");
     }
 }
@@ -83,7 +94,10 @@ fn tile_tests_skip_every_empty_tile_of_these_masks() {
         "abs(wide[i] - wide[j]) < 30",
     ] {
         let (tally, _) = tally(mask);
-        assert!(tally.skipped == tally.empty && tally.empty > 0, "{mask}: {tally:?}");
+        assert!(
+            tally.skipped == tally.empty && tally.empty > 0,
+            "{mask}: {tally:?}"
+        );
     }
 }
 
@@ -92,7 +106,10 @@ fn causal_bounds_are_cheap_and_fit_32_bits() {
     let (_, program) = fold("causal(i, j)");
     let folded = attention(&program).folded.as_ref().unwrap();
     assert_eq!(program.show(folded.first), "0");
-    assert_eq!(program.show(folded.end), "min(max(kv_len - q_len + 1 + i, 0), kv_len)");
+    assert_eq!(
+        program.show(folded.end),
+        "min(max(kv_len - q_len + 1 + i, 0), kv_len)"
+    );
     let mut ranges = Ranges::new(&program);
     for value in program.exprs.reachable([folded.end]) {
         assert!(ranges.of(&program.exprs, value).within(Range::I32));
@@ -113,15 +130,30 @@ fn one_new_token_sees_every_key() {
 fn the_key_loop_leaps_over_gaps() {
     for (mask, query, from, to) in [
         ("j <= i && (j < 4 || i - j < 256)", 900_000, 64, 899_745),
-        ("P[i / 65536, j / 65536] || j < 0", 15 << 16, 14 << 16, 14 << 16),
+        (
+            "P[i / 65536, j / 65536] || j < 0",
+            15 << 16,
+            14 << 16,
+            14 << 16,
+        ),
         ("!P[i / 65536, j / 65536]", 0, 5, 1 << 20),
         ("P[i / 65536, j / 65536]", 17 << 16, 0, 1 << 20),
     ] {
         let (raw, program) = fold(mask);
-        let next = attention(&program).folded.as_ref().unwrap().residual.unwrap().next;
+        let next = attention(&program)
+            .folded
+            .as_ref()
+            .unwrap()
+            .residual
+            .unwrap()
+            .next;
         let world = World::new(&raw, &[1, 1], |_, _, _| 0);
         let mut probe = Probe::new(&program, &world);
-        probe.set(&[(Var::QLen, 1 << 21), (Var::KvLen, 1 << 20), (Var::FirstKey, from)]);
+        probe.set(&[
+            (Var::QLen, 1 << 21),
+            (Var::KvLen, 1 << 20),
+            (Var::FirstKey, from),
+        ]);
         probe.set(&[(Var::FirstQuery, query), (Var::LastQuery, query + 127)]);
         assert_eq!(probe.int(next), to, "{mask}");
     }
@@ -129,16 +161,33 @@ fn the_key_loop_leaps_over_gaps() {
 
 #[test]
 fn only_a_mask_that_reads_the_head_is_tested_by_head() {
-    for (mask, by_head) in [("doc[i] == doc[j]", false), ("keep[h, i / 32, j / 32]", true)] {
+    for (mask, by_head) in [
+        ("doc[i] == doc[j]", false),
+        ("keep[h, i / 32, j / 32]", true),
+    ] {
         let (_, program) = fold(mask);
-        let tests = attention(&program).folded.as_ref().unwrap().residual.unwrap();
-        assert_eq!(program.exprs.uses(tests.may, Var::FirstHead), by_head, "{mask}");
+        let tests = attention(&program)
+            .folded
+            .as_ref()
+            .unwrap()
+            .residual
+            .unwrap();
+        assert_eq!(
+            program.exprs.uses(tests.may, Var::FirstHead),
+            by_head,
+            "{mask}"
+        );
     }
 }
 
 #[test]
 fn summaries_exist_only_where_a_test_reads_them() {
-    for (mask, operations) in [("doc[i] == doc[j]", 3), ("doc[j] as f32 < 0.5", 1), ("j < doc[i]", 1), ("keep[h, i / 32, j / 32]", 1)] {
+    for (mask, operations) in [
+        ("doc[i] == doc[j]", 3),
+        ("doc[j] as f32 < 0.5", 1),
+        ("j < doc[i]", 1),
+        ("keep[h, i / 32, j / 32]", 1),
+    ] {
         assert_eq!(fold(mask).1.ops.len(), operations, "{mask}");
     }
 }
@@ -150,9 +199,27 @@ fn absent_pages_are_skipped_and_present_ones_need_no_mask() {
             o = attention(q, k, k, pages = table);
         }",
     );
-    let world = World::new(&raw, &[], |name, _, at| if name == "table" { [4, 0, -1, 5, 2, -1][at as usize] } else { 0 });
-    assert_eq!(world.check(&raw, &program, 0, [1, 4, 32]), Ok(Tally { skipped: 1, empty: 1 }));
-    let must = attention(&program).folded.as_ref().unwrap().residual.unwrap().must;
+    let world = World::new(&raw, &[], |name, _, at| {
+        if name == "table" {
+            [4, 0, -1, 5, 2, -1][at as usize]
+        } else {
+            0
+        }
+    });
+    assert_eq!(
+        world.check(&raw, &program, 0, [1, 4, 32]),
+        Ok(Tally {
+            skipped: 1,
+            empty: 1
+        })
+    );
+    let must = attention(&program)
+        .folded
+        .as_ref()
+        .unwrap()
+        .residual
+        .unwrap()
+        .must;
     let mut probe = Probe::new(&program, &world);
     probe.set(&[(Var::FirstKey, 0), (Var::LastKey, 31)]);
     assert_eq!(probe.int(must), 1);
@@ -170,10 +237,16 @@ fn lengths_and_offsets_are_clamped() {
         "len" => [-1, 4, 100][at as usize],
         _ => 0,
     });
-    let (folded, mut probe) = (attention(&program).folded.as_ref().unwrap(), Probe::new(&program, &world));
+    let (folded, mut probe) = (
+        attention(&program).folded.as_ref().unwrap(),
+        Probe::new(&program, &world),
+    );
     for (batch, expected) in (0..).zip([[0, 12, 0], [12, 0, 4], [7, 13, 9], [20, 0, 0]]) {
         probe.set(&[(Var::Batch, batch)]);
-        assert_eq!([folded.q_start, folded.q_len, folded.kv_len].map(|value| probe.int(value)), expected);
+        assert_eq!(
+            [folded.q_start, folded.q_len, folded.kv_len].map(|value| probe.int(value)),
+            expected
+        );
     }
 }
 
@@ -186,6 +259,15 @@ fn a_stored_mask_is_folded_like_any_other() {
         }",
     );
     let op = attention(&program);
-    assert!(program.ops.len() == 1 && op.folded.as_ref().unwrap().residual.is_none(), "{program}");
-    assert!(program.exprs.reachable([op.mask]).iter().all(|&node| !matches!(program.exprs[node], Expr::Load(..))));
+    assert!(
+        program.ops.len() == 1 && op.folded.as_ref().unwrap().residual.is_none(),
+        "{program}"
+    );
+    assert!(
+        program
+            .exprs
+            .reachable([op.mask])
+            .iter()
+            .all(|&node| !matches!(program.exprs[node], Expr::Load(..)))
+    );
 }

@@ -6,19 +6,30 @@ use serde_json::{Value, json};
 use crate::compile;
 
 fn report(source: &str) -> Value {
-    let json: Value = serde_json::from_str(&internal::Explanation::of(&compile(source)).json()).unwrap();
+    let json: Value =
+        serde_json::from_str(&internal::Explanation::of(&compile(source)).json()).unwrap();
     json["programs"][0].clone()
 }
 
 fn refusal(compiler: Compiler, source: &str) -> String {
-    compiler.compile_str("test.attn", source).unwrap_err().to_string()
+    compiler
+        .compile_str("test.attn", source)
+        .unwrap_err()
+        .to_string()
 }
 
 /// Each link sums over the one before, so nothing fuses.
 fn chain(bounds: &str) -> String {
-    let link = |n: usize| format!("    let t{}: f32[N, 64] = |n, d| sum(d, |e| t{n}[n, e]);\n", n + 1);
+    let link = |n: usize| {
+        format!(
+            "    let t{}: f32[N, 64] = |n, d| sum(d, |e| t{n}[n, e]);\n",
+            n + 1
+        )
+    };
     let links: String = (0..8).map(link).collect();
-    format!("program chain(in t0: f16[N, 64], out o: f16[N]) {bounds} {{\n{links}    o = |n| sum(64, |e| t8[n, e]);\n}}")
+    format!(
+        "program chain(in t0: f16[N, 64], out o: f16[N]) {bounds} {{\n{links}    o = |n| sum(64, |e| t8[n, e]);\n}}"
+    )
 }
 
 #[test]
@@ -26,22 +37,50 @@ fn a_chain_of_eight_temporaries_needs_two() {
     let memory = &report(&chain("where N <= 1024"))["memory"];
     let temporary = 1024 * 64 * 4;
     assert_eq!(memory["workspace_bytes"], 2 * temporary);
-    assert_eq!(memory["peak_bytes"], 2 * temporary + 1024 * 64 * 2 + 1024 * 2);
-    assert_eq!((&memory["largest_buffer"], &memory["largest_buffer_bytes"]), (&json!("t1"), &json!(temporary)));
-    assert_eq!((&memory["dynamic_buffers"], &memory["readback_bytes"]), (&json!(0), &json!(2048)));
+    assert_eq!(
+        memory["peak_bytes"],
+        2 * temporary + 1024 * 64 * 2 + 1024 * 2
+    );
+    assert_eq!(
+        (&memory["largest_buffer"], &memory["largest_buffer_bytes"]),
+        (&json!("t1"), &json!(temporary))
+    );
+    assert_eq!(
+        (&memory["dynamic_buffers"], &memory["readback_bytes"]),
+        (&json!(0), &json!(2048))
+    );
     assert_eq!(report(&chain(""))["memory"]["dynamic_buffers"], 10);
 }
 
 #[test]
 fn a_budget_is_met_exactly_and_refused_one_byte_lower() {
     let (source, buffer, peak) = (chain("where N <= 1024"), 262_144, 657_408);
-    assert!(Compiler::new().max_buffer(buffer).max_memory(peak).compile_str("test.attn", &source).is_ok());
-    let single = refusal(Compiler::new().max_buffer(buffer - 1).max_memory(1), &source);
-    for expected in ["`t1` needs 262144 bytes", "262143 bytes", "test.attn:2:9", "`where` bound of `N`"] {
+    assert!(
+        Compiler::new()
+            .max_buffer(buffer)
+            .max_memory(peak)
+            .compile_str("test.attn", &source)
+            .is_ok()
+    );
+    let single = refusal(
+        Compiler::new().max_buffer(buffer - 1).max_memory(1),
+        &source,
+    );
+    for expected in [
+        "`t1` needs 262144 bytes",
+        "262143 bytes",
+        "test.attn:2:9",
+        "`where` bound of `N`",
+    ] {
         assert!(single.contains(expected), "{single}");
     }
     let whole = refusal(Compiler::new().max_memory(peak - 1), &source);
-    for expected in ["657408 bytes", "657407 bytes", "`t1` is the largest", "--max-memory"] {
+    for expected in [
+        "657408 bytes",
+        "657407 bytes",
+        "`t1` is the largest",
+        "--max-memory",
+    ] {
         assert!(whole.contains(expected), "{whole}");
     }
 }
@@ -50,12 +89,20 @@ fn a_budget_is_met_exactly_and_refused_one_byte_lower() {
 fn a_budget_names_the_size_that_needs_a_bound() {
     let budget = Compiler::new().max_memory(1 << 40);
     assert!(refusal(budget.clone(), &chain("")).contains("`where N <= "));
-    assert!(internal::with_sizes(budget, vec![("N".into(), 10)]).compile_str("test.attn", &chain("")).is_ok());
+    assert!(
+        internal::with_sizes(budget, vec![("N".into(), 10)])
+            .compile_str("test.attn", &chain(""))
+            .is_ok()
+    );
 }
 
 #[test]
 fn given_sizes_must_exist_and_keep_their_bounds() {
-    for (name, value, expected) in [("n", 1, "the sizes are `N`"), ("N", 1025, "from 0 to 1024"), ("N", -1, "cannot be -1")] {
+    for (name, value, expected) in [
+        ("n", 1, "the sizes are `N`"),
+        ("N", 1025, "from 0 to 1024"),
+        ("N", -1, "cannot be -1"),
+    ] {
         let compiler = internal::with_sizes(Compiler::new(), vec![(name.into(), value)]);
         assert!(refusal(compiler, &chain("where N <= 1024")).contains(expected));
     }
@@ -98,11 +145,25 @@ fn replay_is_unsafe_when_incoming_contents_are_read_and_then_written() {
         (format!("{read} {append}"), false),
         (format!("{append} {read} {append}"), false),
         (format!("y = |n| y[n] + x[n]; {read}"), false),
-        (format!("y = |n| x[n]; y = |n| y[n] + x[n]; {read} {append}"), true),
-        (format!("let unused: f32[N] = |n| y[n]; {append} {read}"), true),
-        (format!("view w: f32[N] = |n| y[n]; o = |n| w[n]; {append}"), false),
+        (
+            format!("y = |n| x[n]; y = |n| y[n] + x[n]; {read} {append}"),
+            true,
+        ),
+        (
+            format!("let unused: f32[N] = |n| y[n]; {append} {read}"),
+            true,
+        ),
+        (
+            format!("view w: f32[N] = |n| y[n]; o = |n| w[n]; {append}"),
+            false,
+        ),
     ] {
-        let source = format!("program p(in x: f32[N], inout y: f32[N], out o: f32[N]) {{ {body} }}");
-        assert_eq!(report(&source)["capture"]["resident_input_replay_safe"], safe, "{body}");
+        let source =
+            format!("program p(in x: f32[N], inout y: f32[N], out o: f32[N]) {{ {body} }}");
+        assert_eq!(
+            report(&source)["capture"]["resident_input_replay_safe"],
+            safe,
+            "{body}"
+        );
     }
 }

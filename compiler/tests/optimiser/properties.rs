@@ -1,8 +1,6 @@
 //! Seeded property tests against the evaluator.
 
-use attnc_ir::{
-    Attention, DType, Keys, Layout, Map, Op, Queries, Scalar, TensorKind, Var,
-};
+use attnc_ir::{Attention, DType, Keys, Layout, Map, Op, Queries, Scalar, TensorKind, Var};
 use fastrand::Rng;
 
 use crate::random::{Generator, integer};

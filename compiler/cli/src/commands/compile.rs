@@ -1,0 +1,59 @@
+//! `attnc compile`.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use clap::{Args, ValueHint};
+
+use crate::console::Console;
+use crate::failure::{Result, cannot, refuse};
+use crate::options::CompileOptions;
+use crate::outputs::Outputs;
+
+#[derive(Args)]
+#[command(after_help = "\
+Examples:
+  attnc compile prog.attn -o prog.ptx
+  attnc compile prog.attn -o prog.ptx --target sm_90a -D T=bf16 --max-memory 2GiB
+  attnc compile prog.attn -o prog.ptx --check")]
+pub struct Compile {
+    /// The source
+    #[arg(value_hint = ValueHint::FilePath)]
+    file: PathBuf,
+    /// Where the module goes
+    #[arg(short, long, value_name = "OUT.ptx", value_hint = ValueHint::FilePath)]
+    output: PathBuf,
+    /// Writes nothing, and fails unless the outputs are up to date
+    #[arg(long)]
+    check: bool,
+    #[command(flatten)]
+    options: CompileOptions,
+}
+
+impl Compile {
+    pub fn run(self, console: Console) -> Result {
+        let module = self.options.compile(&self.file, &[], console)?;
+        let products = [(&self.output, module.ptx())];
+        if self.check {
+            return (products.iter()).try_for_each(|(path, text)| self.expect_fresh(path, text));
+        }
+        let mut outputs = Outputs::sparing(module.files());
+        for (path, text) in products {
+            outputs.add(path, text)?;
+        }
+        outputs.commit()
+    }
+
+    /// Line ends do not count, since git may change them.
+    fn expect_fresh(&self, path: &Path, fresh: &str) -> Result {
+        let saved = fs::read(path).map_err(cannot("read", path))?;
+        if !String::from_utf8_lossy(&saved).lines().eq(fresh.lines()) {
+            refuse!(
+                "`{}` is stale: `{}` compiles to something else; run this command without `--check`",
+                path.display(),
+                self.file.display()
+            );
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,44 @@
+//! One module for each subcommand.
+
+mod check;
+mod compile;
+mod explain;
+mod sim;
+
+use clap::{CommandFactory, Subcommand};
+use clap_complete::Shell;
+
+use crate::Cli;
+use crate::console::Console;
+use crate::failure::Result;
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Compiles a source to a module: PTX with its manifest in comments
+    Compile(compile::Compile),
+    /// Reports errors and warnings, and writes nothing
+    Check(check::Check),
+    /// Shows what the passes decided: skipped tiles, schedule, memory and capture plan
+    Explain(explain::Explain),
+    /// Runs bare PTX in the interpreter, as a launch.json describes
+    Sim(sim::Sim),
+    /// Prints a shell's completion script
+    #[command(after_help = "Example:\n  source <(attnc completions bash)")]
+    Completions { shell: Shell },
+}
+
+impl Command {
+    pub fn run(self, console: Console) -> Result {
+        match self {
+            Command::Compile(command) => command.run(console),
+            Command::Check(command) => command.run(console),
+            Command::Explain(command) => command.run(console),
+            Command::Sim(command) => command.run(console),
+            Command::Completions { shell } => {
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut Cli::command(), "attnc", &mut script);
+                console.print(String::from_utf8_lossy(&script))
+            }
+        }
+    }
+}
