@@ -1,0 +1,133 @@
+/* Calls of the driver. */
+
+typedef struct attnc_kernel {
+    const char *name;
+    unsigned threads, shared_bytes;
+    int persistent;
+} attnc_kernel;
+
+/* A module's constant part. `ptx` is in pieces, and both lists end with a NULL name or piece. */
+typedef struct attnc_image {
+    const char *target;
+    int capability, runs_on_later;
+    const char *const *ptx;
+    const attnc_kernel *kernels;
+    const unsigned char *tables;
+    size_t table_bytes;
+} attnc_image;
+
+typedef struct attnc_loaded {
+    CUmodule code;
+    CUdeviceptr tables;
+    int multiprocessors;
+} attnc_loaded;
+
+static inline CUresult attnc_call(CUresult status, const char *what, attnc_error *error) {
+    const char *meaning = NULL;
+    if (status == CUDA_SUCCESS) return status;
+    cuGetErrorString(status, &meaning);
+    return attnc_fail(error, status, "%s failed: %s (error %d)", what, meaning ? meaning : "unknown", (int)status);
+}
+
+static inline CUresult attnc_check_device(attnc_loaded *loaded, const attnc_image *image, attnc_error *error) {
+    static const CUdevice_attribute asked[4] = {
+        CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
+        CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT};
+    const attnc_kernel *kernel;
+    int found[4] = {0}, capability, n;
+    CUdevice device = 0;
+    ATTNC_TRY(attnc_call(cuCtxGetDevice(&device), "finding the current context", error));
+    for (n = 0; n < 4; n++)
+        ATTNC_TRY(attnc_call(cuDeviceGetAttribute(&found[n], asked[n], device), "cuDeviceGetAttribute", error));
+    capability = 10 * found[0] + found[1];
+    if (capability < image->capability || (capability > image->capability && !image->runs_on_later))
+        return attnc_fail(error, CUDA_ERROR_NO_BINARY_FOR_GPU,
+                          "the module is for %s, which this sm_%d GPU cannot run; compile it with another `--target`",
+                          image->target, capability);
+    for (kernel = image->kernels; kernel->name; kernel++)
+        if (kernel->shared_bytes > (unsigned)found[2])
+            return attnc_fail(error, CUDA_ERROR_NO_BINARY_FOR_GPU,
+                              "kernel `%s` needs %u bytes of shared memory, but this GPU has %d; compile it with "
+                              "another `--target`", kernel->name, kernel->shared_bytes, found[2]);
+    loaded->multiprocessors = found[3];
+    return CUDA_SUCCESS;
+}
+
+static inline CUresult attnc_compile(CUmodule *code, const char *const *pieces, attnc_error *error) {
+    char log[768] = "", *text;
+    CUjit_option options[2] = {CU_JIT_ERROR_LOG_BUFFER, CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES};
+    void *values[2];
+    size_t length = 0, n;
+    CUmodule made = NULL;
+    CUresult status;
+    for (n = 0; pieces[n]; n++) length += strlen(pieces[n]);
+    text = (char *)calloc(length + 1, 1);
+    if (!text) return attnc_fail(error, CUDA_ERROR_OUT_OF_MEMORY, "no host memory for the module's text");
+    for (length = 0, n = 0; pieces[n]; length += strlen(pieces[n++])) memcpy(text + length, pieces[n], strlen(pieces[n]));
+    values[0] = log;
+    values[1] = (void *)(uintptr_t)(sizeof log - 1);
+    status = cuModuleLoadDataEx(&made, text, 2, options, values);
+    free(text);
+    if (status == CUDA_SUCCESS) *code = made;
+    if (status == CUDA_SUCCESS || !log[0]) return attnc_call(status, "loading the module", error);
+    return attnc_fail(error, status, "the driver could not compile the module; it needs CUDA 12.0 or later: %s", log);
+}
+
+/* After a failure, `attnc_close` releases what was made. */
+static inline CUresult attnc_open(attnc_loaded *loaded, CUfunction *functions, const attnc_image *image,
+                                  attnc_error *error) {
+    CUdeviceptr tables = 0;
+    size_t n;
+    ATTNC_TRY(attnc_check_device(loaded, image, error));
+    ATTNC_TRY(attnc_compile(&loaded->code, image->ptx, error));
+    for (n = 0; image->kernels[n].name; n++) {
+        ATTNC_TRY(attnc_call(cuModuleGetFunction(&functions[n], loaded->code, image->kernels[n].name),
+                             "cuModuleGetFunction", error));
+        ATTNC_TRY(attnc_call(cuFuncSetAttribute(functions[n], CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                                                (int)image->kernels[n].shared_bytes), "cuFuncSetAttribute", error));
+    }
+    if (!image->table_bytes) return CUDA_SUCCESS;
+    ATTNC_TRY(attnc_call(cuMemAlloc(&tables, image->table_bytes), "allocating the tables", error));
+    loaded->tables = tables;
+    ATTNC_TRY(attnc_call(cuMemcpyHtoD(tables, image->tables, image->table_bytes), "uploading the tables", error));
+    /* The copy may still be under way, and a non-blocking stream would not wait for it. */
+    return attnc_call(cuStreamSynchronize(NULL), "uploading the tables", error);
+}
+
+static inline void attnc_close(attnc_loaded *loaded) {
+    if (loaded->tables) cuMemFree(loaded->tables);
+    if (loaded->code) cuModuleUnload(loaded->code);
+    memset(loaded, 0, sizeof *loaded);
+}
+
+/* cuda.h aligns a CUtensorMap only from C11 on, so maps lie in plain bytes with one to spare. */
+static inline CUtensorMap *attnc_maps(unsigned char *bytes) {
+    return (CUtensorMap *)(void *)(bytes + (0 - (uintptr_t)bytes) % 128);
+}
+
+static inline CUresult attnc_encode(CUtensorMap *map, CUtensorMapDataType dtype, unsigned rank, CUdeviceptr address,
+                                    const int64_t *extents, const int64_t *strides, const cuuint32_t *box,
+                                    attnc_error *error) {
+    static const cuuint32_t ones[5] = {1, 1, 1, 1, 1};
+    cuuint64_t own_extents[5] = {0}, own_strides[5] = {0};
+    unsigned axis;
+    memset(map, 0, sizeof *map);
+    for (axis = 0; axis < rank; axis++) {
+        if (!extents[axis]) return CUDA_SUCCESS;
+        own_extents[axis] = (cuuint64_t)extents[axis];
+        if (axis) own_strides[axis - 1] = (cuuint64_t)strides[axis - 1];
+    }
+    return attnc_call(cuTensorMapEncodeTiled(map, dtype, rank, (void *)(uintptr_t)address, own_extents, own_strides, box,
+                                             ones, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                                             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+                      "cuTensorMapEncodeTiled", error);
+}
+
+static inline CUresult attnc_start(const attnc_loaded *loaded, CUfunction function, const attnc_kernel *kernel,
+                                   int64_t blocks, CUstream stream, void **arguments, attnc_error *error) {
+    if (kernel->persistent) blocks = attnc_min(blocks, loaded->multiprocessors);
+    if (blocks <= 0) return CUDA_SUCCESS;
+    if (blocks > INT32_MAX) ATTNC_REFUSE("kernel `%s` would have %lld blocks", kernel->name, (long long)blocks);
+    return attnc_call(cuLaunchKernel(function, (unsigned)blocks, 1, 1, kernel->threads, 1, 1, kernel->shared_bytes, stream,
+                                     arguments, NULL), kernel->name, error);
+}

@@ -1,0 +1,285 @@
+//! One program's C functions.
+//!
+//! Every name ends in a suffix that is no end of another, and every parameter's field starts with
+//! its direction. So no name in a source can meet a keyword, a macro or another name.
+
+use attnc_ir::{Binding, Check, Compiled, DType, SIZE_LIMIT, TensorInfo, TensorKind, TensorMap};
+use attnc_ir::{MemoryPlan, Tensor};
+use cranelift_entity::EntityRef;
+
+use super::expr::{Body, integer};
+use super::text::{comment, literal};
+
+/// A program, and its place in the header.
+pub(super) struct Functions<'a> {
+    pub compiled: &'a Compiled,
+    /// The start of every name.
+    pub module: &'a str,
+    pub first_kernel: usize,
+    pub first_table_byte: usize,
+}
+
+impl Functions<'_> {
+    pub fn declarations(&self) -> String {
+        let (program, p) = (&self.compiled.program, self.prefix());
+        let fields = program.parameters().map(|(tensor, info)| {
+            let ty = comment(&program.show_type(tensor));
+            format!("    attnc_tensor {}; /* {ty} */\n", field(info))
+        });
+        let fields: String = fields.collect();
+        let (name, [workspace, launch]) = (&program.name, self.signatures());
+        format!(
+            "
+/* The arguments of `{name}`. Start from zeros. */
+typedef struct {p}_args {{
+{fields}    /* Scratch memory, aligned to ATTNC_ALIGNMENT bytes. Its contents do not matter. */
+    CUdeviceptr workspace;
+    size_t workspace_bytes;
+    /* Splits each sequence's keys into so many parts. With 0, the shapes decide. */
+    unsigned splits;
+}} {p}_args;
+
+/* The bytes of workspace that these shapes and splits need. It ignores addresses and calls no driver. */
+{workspace};
+
+/* Checks the arguments and queues the kernels. It never allocates or waits, so it can be captured. */
+{launch};
+"
+        )
+    }
+
+    pub fn definitions(&self) -> String {
+        let (program, p) = (&self.compiled.program, self.prefix());
+        let [tensors, sizes, offsets] = [
+            program.parameters().count() + 1,
+            program.sizes.len().max(1),
+            program.tensors.len().max(1),
+        ];
+        let [workspace, launch] = self.signatures();
+        let (shapes_body, launch_body) = (self.shapes(), self.launch());
+        format!(
+            "
+typedef struct {p}_state {{
+    attnc_layout tensors[{tensors}];
+    int64_t sizes[{sizes}], offsets[{offsets}];
+    uint64_t workspace_bytes;
+}} {p}_state;
+
+static inline CUresult {p}_shapes({p}_state *state, const {p}_args *args, attnc_error *error) {{
+{shapes_body}    return CUDA_SUCCESS;
+}}
+
+{workspace} {{
+    {p}_state state;
+    ATTNC_TRY({p}_shapes(&state, args, error));
+    *bytes = (size_t)state.workspace_bytes;
+    return CUDA_SUCCESS;
+}}
+
+{launch} {{
+    {p}_state state[1];
+{launch_body}    return CUDA_SUCCESS;
+}}
+"
+        )
+    }
+
+    fn prefix(&self) -> String {
+        format!("{}_{}", self.module, self.compiled.program.name)
+    }
+
+    fn signatures(&self) -> [String; 2] {
+        let (module, p) = (self.module, self.prefix());
+        [
+            format!("workspace(const {p}_args *args, size_t *bytes"),
+            format!("launch(const {module}_module *handle, const {p}_args *args, CUstream stream"),
+        ]
+        .map(|rest| format!("static inline CUresult {p}_{rest}, attnc_error *error)"))
+    }
+
+    /// Finds the sizes and the workspace, and checks all but the addresses.
+    fn shapes(&self) -> String {
+        let program = &self.compiled.program;
+        let mut body = Body::new(program);
+        body.line("if (args->splits > ATTNC_MAX_SPLITS)");
+        body.line(
+            r#"    ATTNC_REFUSE("the key split is %u, but the most is %d", args->splits, ATTNC_MAX_SPLITS);"#,
+        );
+        for (n, (tensor, info)) in program.parameters().enumerate() {
+            let parameter = self.parameter(tensor, info);
+            body.line(format!("static const attnc_parameter p{n} = {parameter};"));
+            let arguments = format!("&state->tensors[{n}], &p{n}, &args->{}", field(info));
+            body.attempt("attnc_bind", arguments);
+        }
+        for (size, info) in &program.sizes {
+            let arguments = format!(
+                "&state->sizes[{}], {}, &state->tensors[{}], {}, {}, {}",
+                size.index(),
+                literal(&info.name),
+                body.position(info.tensor).expect("inputs give the sizes"),
+                info.axis,
+                integer(info.offset),
+                integer(info.max.unwrap_or(i64::MAX).min(SIZE_LIMIT - 1))
+            );
+            body.attempt("attnc_size", arguments);
+        }
+        for (n, (tensor, info)) in program.parameters().enumerate() {
+            let ty = literal(program.show_type(tensor));
+            for (axis, &extent) in info.shape.iter().enumerate() {
+                let wanted = body.value(extent);
+                let arguments = format!("&state->tensors[{n}], {axis}, {wanted}, {ty}");
+                body.attempt("attnc_extent", arguments);
+            }
+        }
+        checks(&mut body, &program.checks);
+        self.place(&mut body);
+        body.text
+    }
+
+    fn parameter(&self, tensor: Tensor, info: &TensorInfo) -> String {
+        let element = info.dtype.bytes() as u32;
+        let alignments = self.compiled.launch.alignments.iter();
+        let own = alignments.filter(|required| required.0 == tensor);
+        format!(
+            "{{{}, ATTNC_{}, {}, {}, {element}, {}}}",
+            literal(&info.name),
+            info.dtype.name().to_uppercase(),
+            info.shape.len(),
+            u8::from(info.kind != TensorKind::In),
+            own.fold(element, |most, required| most.max(required.1))
+        )
+    }
+
+    /// Follows [`MemoryPlan::place`].
+    fn place(&self, body: &mut Body) {
+        let program = &self.compiled.program;
+        body.line("state->workspace_bytes = 0;");
+        for slot in &self.compiled.memory.slots {
+            for tensor in slot {
+                let n = tensor.index();
+                body.line(format!(
+                    "state->offsets[{n}] = (int64_t)state->workspace_bytes;"
+                ));
+            }
+            for &tensor in slot {
+                let (n, info) = (tensor.index(), &program.tensors[tensor]);
+                let shape = body.list(&info.shape);
+                body.line(format!("const int64_t shape{n}[] = {{{shape}}};"));
+                let arguments = format!(
+                    "&state->workspace_bytes, state->offsets[{n}], {}, shape{n}, {}, {}",
+                    info.dtype.bytes(),
+                    info.shape.len(),
+                    literal(&info.name)
+                );
+                body.attempt("attnc_place", arguments);
+            }
+        }
+        let constant = &mut |extent| program.exprs.as_int(extent).unwrap_or(0);
+        let tables = MemoryPlan::default().place(program, constant);
+        let offsets = tables.expect("the tables are in memory").offsets;
+        for (table, _) in program.tables() {
+            let (n, offset) = (table.index(), offsets[table]);
+            body.line(format!("state->offsets[{n}] = {offset};"));
+        }
+    }
+
+    /// Everything that can be refused comes before the first kernel starts.
+    fn launch(&self) -> String {
+        let (program, plan) = (&self.compiled.program, &self.compiled.launch);
+        let mut body = Body::new(program);
+        body.line(r#"if (!handle->loaded.code) ATTNC_REFUSE("the module is not loaded");"#);
+        body.attempt(&format!("{}_shapes", self.prefix()), "state, args");
+        let arguments = format!(
+            "state->tensors, {}, args->workspace, args->workspace_bytes, state->workspace_bytes",
+            program.parameters().count()
+        );
+        body.attempt("attnc_memory", arguments);
+        checks(&mut body, &plan.checks);
+        if plan.launches.is_empty() {
+            body.line("(void)stream;");
+            return body.text;
+        }
+        let bindings = &self.compiled.capture.bindings;
+        let pointers: Vec<_> = bindings.iter().map(|&bound| self.pointer(bound)).collect();
+        body.line(format!(
+            "CUdeviceptr pointers[] = {{{}}};",
+            pointers.join(", ")
+        ));
+        let words = body.list(&plan.words);
+        body.line(format!("int64_t words[] = {{{words}}};"));
+
+        let maps = plan.launches.iter().flat_map(|launch| &launch.tensor_maps);
+        if let count @ 1.. = maps.clone().count() {
+            body.line(format!(
+                "unsigned char map_bytes[({count} + 1) * sizeof(CUtensorMap)];"
+            ));
+            body.line("CUtensorMap *maps = attnc_maps(map_bytes);");
+        }
+        for (n, map) in maps.enumerate() {
+            self.encode(&mut body, n, map);
+        }
+        let mut map_numbers = 0..;
+        for (n, launch) in (self.first_kernel..).zip(&plan.launches) {
+            let pointers = (0..bindings.len()).map(|n| format!("&pointers[{n}], "));
+            let maps = map_numbers.by_ref().take(launch.tensor_maps.len());
+            let leading: String = pointers
+                .chain(maps.map(|n| format!("&maps[{n}], ")))
+                .collect();
+            body.line(format!("void *arguments{n}[] = {{{leading}words}};"));
+            let arguments = format!(
+                "&handle->loaded, handle->functions[{n}], &{}_contents()->kernels[{n}], {}, stream, arguments{n}",
+                self.module,
+                body.value(launch.blocks)
+            );
+            body.attempt("attnc_start", arguments);
+        }
+        body.text
+    }
+
+    fn pointer(&self, binding: Binding) -> String {
+        match binding {
+            Binding::Parameter(tensor) => {
+                format!("args->{}.data", field(&self.compiled.program.tensors[tensor]))
+            }
+            Binding::Workspace => "args->workspace".to_owned(),
+            Binding::Tables => format!("handle->loaded.tables + {}", self.first_table_byte),
+        }
+    }
+
+    fn encode(&self, body: &mut Body, n: usize, map: &TensorMap) {
+        let (extents, strides) = (body.list(&map.extents), body.list(&map.strides));
+        body.line(format!(
+            "const int64_t extents{n}[] = {{{extents}}}, strides{n}[] = {{{strides}}};"
+        ));
+        let sides: Vec<_> = map.box_extents.iter().map(u32::to_string).collect();
+        let sides = sides.join(", ");
+        body.line(format!("static const cuuint32_t box{n}[] = {{{sides}}};"));
+        let dtype = match map.dtype {
+            DType::Bf16 => "BFLOAT16",
+            _ => "FLOAT16",
+        };
+        let arguments = format!(
+            "&maps[{n}], CU_TENSOR_MAP_DATA_TYPE_{dtype}, {}, {} + (uint64_t){}, extents{n}, strides{n}, box{n}",
+            map.extents.len(),
+            self.pointer(map.binding),
+            body.value(map.offset)
+        );
+        body.attempt("attnc_encode", arguments);
+    }
+}
+
+fn field(parameter: &TensorInfo) -> String {
+    format!("{}_{}", parameter.kind.keyword(), parameter.name)
+}
+
+fn checks(body: &mut Body, checks: &[Check]) {
+    for check in checks {
+        let format = check.message.replace('%', "%%");
+        let mut arguments = literal(format.replacen("{}", "%lld", check.operands.len()));
+        for &operand in &check.operands {
+            arguments += &format!(", (long long){}", body.value(operand));
+        }
+        let condition = body.value(check.condition);
+        body.line(format!("if (!{condition}) ATTNC_REFUSE({arguments});"));
+    }
+}
