@@ -7,6 +7,7 @@ use attnc_ir::{Compiled, Program};
 pub use crate::budget::Bytes;
 pub use crate::explain::{Explanation, stages};
 pub use crate::gpu::Tile;
+pub use crate::header::header;
 pub use crate::passes::memory::{Buffer, Usage};
 pub use crate::pipeline::Plan;
 pub use crate::report::Report;

@@ -1,11 +1,14 @@
 //! Compiles attention programs to tensor-core PTX, from build.rs or at run time.
 //!
-//! A [`Compiler`] turns a source into a [`Module`], which `attnc-runtime` loads and runs.
+//! A [`Compiler`] turns a source into a [`Module`], which `attnc-runtime` loads and runs. A
+//! [`Build`] does that from `build.rs`, and generates a typed struct for each program.
 
 mod budget;
+mod build;
 mod compiler;
 mod explain;
 mod gpu;
+mod header;
 #[doc(hidden)]
 pub mod internal;
 mod module;
@@ -15,6 +18,7 @@ mod report;
 mod staged;
 mod target;
 
+pub use build::Build;
 pub use compiler::Compiler;
 pub use module::Module;
 pub use report::Error;

@@ -27,6 +27,12 @@ impl Module {
         &self.ptx
     }
 
+    /// The structure of every kernel: its loops, copies, waits and products. It suits a snapshot
+    /// test, being far shorter than the PTX. Its wording may change between versions.
+    pub fn outline(&self) -> String {
+        self.plans.iter().map(|plan| &*plan.outline).collect()
+    }
+
     /// The warnings, rendered for people; empty if there are none.
     pub fn warnings(&self) -> &str {
         &self.warnings

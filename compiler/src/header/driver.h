@@ -105,15 +105,15 @@ static inline CUtensorMap *attnc_maps(unsigned char *bytes) {
     return (CUtensorMap *)(void *)(bytes + (0 - (uintptr_t)bytes) % 128);
 }
 
-static inline CUresult attnc_encode(CUtensorMap *map, CUtensorMapDataType dtype, unsigned rank, CUdeviceptr address,
-                                    const int64_t *extents, const int64_t *strides, const cuuint32_t *box,
-                                    attnc_error *error) {
+static inline CUresult attnc_encode(CUtensorMap *map, int64_t blocks, CUtensorMapDataType dtype, unsigned rank,
+                                    CUdeviceptr address, const int64_t *extents, const int64_t *strides,
+                                    const cuuint32_t *box, attnc_error *error) {
     static const cuuint32_t ones[5] = {1, 1, 1, 1, 1};
     cuuint64_t own_extents[5] = {0}, own_strides[5] = {0};
     unsigned axis;
     memset(map, 0, sizeof *map);
     for (axis = 0; axis < rank; axis++) {
-        if (!extents[axis]) return CUDA_SUCCESS;
+        if (!blocks || extents[axis] <= 0) return CUDA_SUCCESS;
         own_extents[axis] = (cuuint64_t)extents[axis];
         if (axis) own_strides[axis - 1] = (cuuint64_t)strides[axis - 1];
     }
@@ -123,11 +123,18 @@ static inline CUresult attnc_encode(CUtensorMap *map, CUtensorMapDataType dtype,
                       "cuTensorMapEncodeTiled", error);
 }
 
-static inline CUresult attnc_start(const attnc_loaded *loaded, CUfunction function, const attnc_kernel *kernel,
-                                   int64_t blocks, CUstream stream, void **arguments, attnc_error *error) {
-    if (kernel->persistent) blocks = attnc_min(blocks, loaded->multiprocessors);
-    if (blocks <= 0) return CUDA_SUCCESS;
-    if (blocks > INT32_MAX) ATTNC_REFUSE("kernel `%s` would have %lld blocks", kernel->name, (long long)blocks);
+static inline CUresult attnc_grid(int64_t *blocks, const attnc_kernel *kernel, const attnc_loaded *loaded,
+                                  attnc_error *error) {
+    *blocks = attnc_max(kernel->persistent ? attnc_min(*blocks, loaded->multiprocessors) : *blocks, 0);
+    if (*blocks > INT32_MAX)
+        ATTNC_REFUSE("kernel `%s` would need %lld blocks, over a GPU's 2^31 - 1; use smaller sizes", kernel->name,
+                     (long long)*blocks);
+    return CUDA_SUCCESS;
+}
+
+static inline CUresult attnc_start(CUfunction function, const attnc_kernel *kernel, int64_t blocks, CUstream stream,
+                                   void **arguments, attnc_error *error) {
+    if (!blocks) return CUDA_SUCCESS;
     return attnc_call(cuLaunchKernel(function, (unsigned)blocks, 1, 1, kernel->threads, 1, 1, kernel->shared_bytes, stream,
                                      arguments, NULL), kernel->name, error);
 }

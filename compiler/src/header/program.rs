@@ -208,29 +208,35 @@ static inline CUresult {p}_shapes({p}_state *state, const {p}_args *args, attnc_
         let words = body.list(&plan.words);
         body.line(format!("int64_t words[] = {{{words}}};"));
 
-        let maps = plan.launches.iter().flat_map(|launch| &launch.tensor_maps);
-        if let count @ 1.. = maps.clone().count() {
+        let maps = plan.launches.iter().map(|launch| launch.tensor_maps.len());
+        if let count @ 1.. = maps.sum::<usize>() {
             body.line(format!(
                 "unsigned char map_bytes[({count} + 1) * sizeof(CUtensorMap)];"
             ));
             body.line("CUtensorMap *maps = attnc_maps(map_bytes);");
         }
-        for (n, map) in maps.enumerate() {
-            self.encode(&mut body, n, map);
-        }
+        body.line(format!(
+            "const attnc_kernel *kernels = {}_contents()->kernels;",
+            self.module
+        ));
+        let numbers = self.first_kernel..self.first_kernel + plan.launches.len();
         let mut map_numbers = 0..;
-        for (n, launch) in (self.first_kernel..).zip(&plan.launches) {
+        for (n, launch) in numbers.clone().zip(&plan.launches) {
+            let blocks = body.value(launch.blocks);
+            body.line(format!("int64_t blocks{n} = {blocks};"));
+            let arguments = format!("&blocks{n}, &kernels[{n}], &handle->loaded");
+            body.attempt("attnc_grid", arguments);
             let pointers = (0..bindings.len()).map(|n| format!("&pointers[{n}], "));
-            let maps = map_numbers.by_ref().take(launch.tensor_maps.len());
-            let leading: String = pointers
-                .chain(maps.map(|n| format!("&maps[{n}], ")))
-                .collect();
+            let mut leading: String = pointers.collect();
+            for (map, number) in launch.tensor_maps.iter().zip(&mut map_numbers) {
+                self.encode(&mut body, n, number, map);
+                leading += &format!("&maps[{number}], ");
+            }
             body.line(format!("void *arguments{n}[] = {{{leading}words}};"));
-            let arguments = format!(
-                "&handle->loaded, handle->functions[{n}], &{}_contents()->kernels[{n}], {}, stream, arguments{n}",
-                self.module,
-                body.value(launch.blocks)
-            );
+        }
+        for n in numbers {
+            let arguments =
+                format!("handle->functions[{n}], &kernels[{n}], blocks{n}, stream, arguments{n}");
             body.attempt("attnc_start", arguments);
         }
         body.text
@@ -239,14 +245,17 @@ static inline CUresult {p}_shapes({p}_state *state, const {p}_args *args, attnc_
     fn pointer(&self, binding: Binding) -> String {
         match binding {
             Binding::Parameter(tensor) => {
-                format!("args->{}.data", field(&self.compiled.program.tensors[tensor]))
+                format!(
+                    "args->{}.data",
+                    field(&self.compiled.program.tensors[tensor])
+                )
             }
             Binding::Workspace => "args->workspace".to_owned(),
             Binding::Tables => format!("handle->loaded.tables + {}", self.first_table_byte),
         }
     }
 
-    fn encode(&self, body: &mut Body, n: usize, map: &TensorMap) {
+    fn encode(&self, body: &mut Body, kernel: usize, n: usize, map: &TensorMap) {
         let (extents, strides) = (body.list(&map.extents), body.list(&map.strides));
         body.line(format!(
             "const int64_t extents{n}[] = {{{extents}}}, strides{n}[] = {{{strides}}};"
@@ -259,7 +268,7 @@ static inline CUresult {p}_shapes({p}_state *state, const {p}_args *args, attnc_
             _ => "FLOAT16",
         };
         let arguments = format!(
-            "&maps[{n}], CU_TENSOR_MAP_DATA_TYPE_{dtype}, {}, {} + (uint64_t){}, extents{n}, strides{n}, box{n}",
+            "&maps[{n}], blocks{kernel}, CU_TENSOR_MAP_DATA_TYPE_{dtype}, {}, {} + (uint64_t){}, extents{n}, strides{n}, box{n}",
             map.extents.len(),
             self.pointer(map.binding),
             body.value(map.offset)
@@ -269,7 +278,7 @@ static inline CUresult {p}_shapes({p}_state *state, const {p}_args *args, attnc_
 }
 
 fn field(parameter: &TensorInfo) -> String {
-    format!("{}_{}", parameter.kind.keyword(), parameter.name)
+    format!("{}_{}", parameter.kind.name(), parameter.name)
 }
 
 fn checks(body: &mut Body, checks: &[Check]) {

@@ -46,5 +46,7 @@ pub const MAX_RANK: usize = 8;
 pub const MAX_REDUCTIONS: usize = 8;
 /// The deepest expression in a module. Walks recurse, so this bounds their stack.
 pub const MAX_DEPTH: u32 = 600;
+/// The most parts that a caller can split the keys into.
+pub const MAX_SPLITS: u32 = 256;
 /// The largest head dimension.
 pub const MAX_HEAD_DIM: usize = 576;
