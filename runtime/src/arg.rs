@@ -72,8 +72,9 @@ impl<M> Arg<'_, M> {
     /// provenance has been exposed, as `pointer as u64` does.
     ///
     /// # Safety
-    /// Every element must lie in memory `M`, and stay valid until each run that gets this argument
-    /// has finished. Meanwhile nothing else may write the elements; if the parameter is an `out`
+    /// The elements must lie in one allocation in memory `M`, which stays valid until each run that
+    /// gets this argument has finished.
+    /// Meanwhile nothing else may write the elements; if the parameter is an `out`
     /// or an `inout`, they must be writable and nothing else may read them either.
     pub unsafe fn from_raw(dtype: DType, address: u64, shape: &[usize], strides: &[usize]) -> Self {
         Arg::new(RawArg::foreign(dtype, address, shape, strides))
@@ -158,4 +159,13 @@ impl RawArg {
 
 pub(crate) fn host_address<T>(pointer: *const T) -> u64 {
     pointer.expose_provenance() as u64
+}
+
+/// # Safety
+/// The bytes must lie within a host argument that stays borrowed, and unwritten, for `'a`.
+#[cfg(any(feature = "cpu", feature = "sim"))]
+pub(crate) unsafe fn host_bytes<'a>(address: u64, count: usize) -> &'a [u8] {
+    let start = std::ptr::with_exposed_provenance(address as usize);
+    // SAFETY: the caller promises it, and `host_address` exposed the provenance.
+    unsafe { std::slice::from_raw_parts(start, count) }
 }

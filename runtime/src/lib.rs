@@ -6,6 +6,10 @@
 
 mod arg;
 mod bind;
+#[cfg(feature = "cpu")]
+pub mod cpu;
+#[cfg(feature = "cuda")]
+pub mod cuda;
 #[cfg(any(feature = "cuda", feature = "sim"))]
 mod device;
 mod dtype;
@@ -15,6 +19,8 @@ mod error;
 pub mod internal;
 mod module;
 mod options;
+#[cfg(feature = "cpu")]
+mod pool;
 pub mod profile;
 mod tensor;
 

@@ -21,6 +21,8 @@ pub struct Module {
 pub(crate) struct Build {
     pub ptx: Cow<'static, str>,
     pub manifest: Manifest,
+    #[cfg(feature = "cuda")]
+    pub loaded: crate::cuda::Cache,
 }
 
 /// One program of a [`Module`], which it keeps alive.
@@ -71,7 +73,12 @@ impl Module {
             let ptx = text.into();
             let manifest =
                 Manifest::read(&ptx).map_err(|error| Error::Module(error.to_string()))?;
-            Ok(Build { ptx, manifest })
+            Ok(Build {
+                ptx,
+                manifest,
+                #[cfg(feature = "cuda")]
+                loaded: Default::default(),
+            })
         };
         let builds: Arc<[Build]> = texts.into_iter().map(read).collect::<Result<_>>()?;
         let Some((first, rest)) = builds.split_first() else {

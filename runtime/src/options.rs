@@ -1,5 +1,7 @@
 //! What a caller can choose for a plan.
 
+use crate::{Error, Result};
+
 /// The options of a plan, on any backend.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[must_use]
@@ -12,7 +14,7 @@ pub struct Options {
 
 impl Options {
     /// The most parts that [`Options::splits`] takes.
-    pub(crate) const MAX_SPLITS: u32 = 256;
+    const MAX_SPLITS: u32 = 256;
 
     /// The defaults: no budgets, no checks of metadata, and a key split chosen from the shapes.
     pub fn new() -> Self {
@@ -50,6 +52,16 @@ impl Options {
         Options { checked, ..self }
     }
 
+    pub(crate) fn check(&self) -> Result<()> {
+        match (self.splits, Self::MAX_SPLITS) {
+            (splits, most) if splits > most => Err(Error::Options(format!(
+                "`splits` is {splits}, but the most is {most}"
+            ))),
+            _ => Ok(()),
+        }
+    }
+
+    #[cfg(any(feature = "cuda", feature = "sim"))]
     pub(crate) fn has_budget(&self) -> bool {
         self.max_buffer.is_some() || self.max_memory.is_some()
     }

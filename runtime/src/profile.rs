@@ -22,7 +22,7 @@ pub trait Profiler: Send + Sync {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Event {
-    /// The program's name, or that of the tensor that the operation writes.
+    /// The name of the program, of the tensor that the operation writes, or of the kernel.
     pub name: String,
     /// `program`, or the kind of operation: `attention`, `closure` or `scatter`. Within an
     /// operation, `kernel` is a GPU launch and `worker` is one CPU worker's share.
@@ -41,11 +41,6 @@ pub struct Event {
     pub worker: Option<usize>,
     /// For an attention, where the backend counts them: the tiles that it skipped, and all tiles.
     pub tiles: Option<(u64, u64)>,
-    /// For an attention, where the backend counts them: two for each multiply-add that the mask
-    /// leaves.
-    pub flops: Option<u64>,
-    /// For an operation: the size of the tensors that it reads and writes.
-    pub bytes: Option<u64>,
 }
 
 /// Restores the thread's previous profiler when it drops, also in a panic.
@@ -98,8 +93,6 @@ impl Event {
             operation: None,
             worker: None,
             tiles: None,
-            flops: None,
-            bytes: None,
         }
     }
 
@@ -126,19 +119,6 @@ impl Event {
             operation: Some(index),
             worker: None,
             tiles: None,
-            flops: None,
-            bytes: None,
-        }
-    }
-
-    /// Turns an operation into one part of it.
-    pub(crate) fn part(self, category: &'static str, name: &str) -> Self {
-        Event {
-            name: name.into(),
-            category,
-            depth: 2,
-            bytes: None,
-            ..self
         }
     }
 }

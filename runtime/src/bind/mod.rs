@@ -19,6 +19,7 @@ use crate::{Arg, Error, Options, Program, Result};
 ///
 /// After [`Binder::bind`] succeeds, and while its arguments are borrowed, every element of every
 /// parameter is valid and aligned, and what the program writes is writable and overlaps nothing.
+#[derive(Clone)]
 pub(crate) struct Binder {
     program: Program,
     build: usize,
@@ -32,9 +33,10 @@ pub(crate) struct Binder {
 
 impl Binder {
     /// For the module's `build`-th target. Any of them serves the CPU.
-    pub fn new(program: &Program, build: usize, options: &Options) -> Self {
+    pub fn new(program: &Program, build: usize, options: &Options) -> Result<Self> {
+        options.check()?;
         let ir = &program.compiled(build).program;
-        Binder {
+        Ok(Binder {
             program: program.clone(),
             build,
             options: options.clone(),
@@ -42,12 +44,12 @@ impl Binder {
             args: vec![None; ir.tensors.len()],
             shapes: Shapes::default(),
             generation: 0,
-        }
+        })
     }
 
-    /// Another binder for the same build and options.
-    pub fn unbound(&self) -> Self {
-        Binder::new(&self.program, self.build, &self.options)
+    #[cfg(feature = "cuda")]
+    pub fn target(&self) -> &str {
+        &self.program.module.builds[self.build].manifest.target
     }
 
     /// Checks the arguments. It allocates nothing if shapes and strides are those of the last run.

@@ -74,6 +74,7 @@ impl Shapes {
         options: &Options,
     ) -> Result<Self> {
         let program = &compiled.program;
+        options.check()?;
         let names = || program.sizes.values().map(|size| size.name.as_str());
         if let Some((name, _)) = given
             .iter()
@@ -119,12 +120,6 @@ impl Shapes {
         evaluator: &mut Evaluator,
     ) -> Result<Self> {
         let program = &compiled.program;
-        if options.splits > Options::MAX_SPLITS {
-            let (splits, most) = (options.splits, Options::MAX_SPLITS);
-            return Err(Error::Options(format!(
-                "the key split is {splits}, but the most is {most}"
-            )));
-        }
         self.splits = options.splits;
         evaluator.forget();
         for check in &program.checks {

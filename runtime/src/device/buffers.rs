@@ -80,7 +80,7 @@ impl<D: Driver> Buffers<D> {
             let budget = driver.memory_bytes();
             if bytes > budget {
                 return Err(Error::OverBudget {
-                    what: "the workspace, in the device's memory,".into(),
+                    what: "the workspace".into(),
                     needed: bytes,
                     budget,
                 });

@@ -34,8 +34,13 @@ impl<D: Driver> DevicePlan<D> {
         })
     }
 
+    #[cfg(feature = "cuda")]
     pub fn binder(&self) -> &Binder {
         &self.binder
+    }
+
+    pub fn is_capturing(&self) -> Result<bool> {
+        self.driver.is_capturing()
     }
 
     /// Takes a run's arguments, and checks them. It does not touch the device.
@@ -49,7 +54,7 @@ impl<D: Driver> DevicePlan<D> {
 
     /// Runs with the bound arguments, in the caller's `workspace` or else in the plan's own.
     pub fn run(&mut self, workspace: Option<RawArg>) -> Result<()> {
-        let capturing = self.driver.is_capturing()?;
+        let capturing = self.is_capturing()?;
         self.prepare(workspace, capturing)?;
         if capturing {
             self.buffers.lend();
@@ -132,8 +137,12 @@ impl<D: Driver> DevicePlan<D> {
             let (op, begun) = (group[0].0.op, now);
             for (launch, mark) in group {
                 let end = start + self.driver.elapsed(&first, mark)?;
-                let whole = Event::operation(binder, op, now, end - now);
-                profiler.record(&whole.part("kernel", &launch.kernel));
+                profiler.record(&Event {
+                    name: launch.kernel.clone(),
+                    category: "kernel",
+                    depth: 2,
+                    ..Event::operation(binder, op, now, end - now)
+                });
                 now = end;
             }
             profiler.record(&Event::operation(binder, op, begun, now - begun));

@@ -1,14 +1,33 @@
 //! What the command line and the project's tests need. It may change in any version.
 
+#[cfg(feature = "cuda")]
+mod gpu;
 mod sim;
 mod staged;
+mod work;
 
+#[cfg(feature = "cpu")]
+pub use attnc_cpu::Level;
 use attnc_ir::Compiled;
 
+#[cfg(feature = "cuda")]
+pub use self::gpu::{Gpu, Staged};
 pub use self::sim::{SimOptions, SimStats, simulate};
+pub use self::work::{Work, work};
 use crate::Program;
 
 /// The program as its module's first target has it.
 pub fn compiled(program: &Program) -> &Compiled {
     program.compiled(0)
+}
+
+/// A CPU plan that uses only the instructions of `level`.
+#[cfg(feature = "cpu")]
+pub fn cpu_plan_at(
+    program: &Program,
+    pool: &crate::cpu::Pool,
+    options: &crate::Options,
+    level: Level,
+) -> crate::Result<crate::cpu::Plan> {
+    crate::cpu::Plan::at_level(program, pool, pool.workers(), options, level)
 }

@@ -44,7 +44,7 @@ pub fn simulate<'a>(
     sim: &SimOptions,
     args: impl IntoIterator<Item = (&'a str, Arg<'a, Host>)>,
 ) -> Result<SimStats> {
-    let mut host = Binder::new(program, 0, options);
+    let mut host = Binder::new(program, 0, options)?;
     host.bind(args)?;
     let module = attnc_sim::Module::parse(&program.module.builds[0].ptx)
         .map_err(|error| Error::Module(error.to_string()))?;

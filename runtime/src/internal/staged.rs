@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 
 use attnc_ir::{Tensor, TensorKind};
 
-use crate::arg::{Data, RawArg};
+use crate::arg::{Data, RawArg, host_bytes};
 use crate::bind::Binder;
 use crate::device::{Buffer, DevicePlan, Driver};
 use crate::{Arg, Host, Result};
@@ -36,9 +36,8 @@ impl<'a, D: Driver> Staging<'a, D> {
                 let device = driver.alloc(raw.layout.span().max(1), &purpose)?;
                 if info.kind != TensorKind::Out {
                     for (offset, count) in raw.layout.runs() {
-                        let start = std::ptr::with_exposed_provenance((*address + offset) as usize);
                         // SAFETY: the binder found these elements within a borrowed buffer.
-                        let bytes = unsafe { std::slice::from_raw_parts(start, count) };
+                        let bytes = unsafe { host_bytes(*address + offset, count) };
                         driver.upload(device.address() + offset, bytes)?;
                     }
                 }
@@ -50,7 +49,7 @@ impl<'a, D: Driver> Staging<'a, D> {
             }
             args.push((info.name.as_str(), Arg::new(raw)));
         }
-        let mut plan = DevicePlan::new(driver, host.unbound())?;
+        let mut plan = DevicePlan::new(driver, host.clone())?;
         plan.bind(args)?;
         Ok(Staging {
             copies,
@@ -60,8 +59,8 @@ impl<'a, D: Driver> Staging<'a, D> {
         })
     }
 
-    /// Copies every `out` and `inout` back. `inspect` first sees each contiguous part of an `out`:
-    /// its name, its offset in bytes, its device address and its length.
+    /// Copies every `out` and `inout` back. `inspect` first sees each contiguous part: the tensor's
+    /// name, its offset in bytes, its device address and its length.
     pub fn download(&self, inspect: impl Fn(&str, u64, u64, usize) -> Result<()>) -> Result<()> {
         for copy in &self.copies {
             let info = &self.host.compiled().program.tensors[copy.tensor];

@@ -1,0 +1,118 @@
+//! Finding the driver without a panic, and turning its codes into errors.
+#![allow(unsafe_code)]
+
+use std::ffi::{CStr, c_char};
+use std::sync::{Arc, OnceLock};
+
+use cudarc::driver::sys::{self, CUresult};
+use cudarc::driver::{CudaContext, CudaStream, DriverError};
+use libloading::Library;
+
+use crate::{Error, Result};
+
+/// The first driver API that has every function we call.
+const OLDEST_DRIVER: u32 = 12_000;
+/// In the order in which cudarc tries them.
+const LIBRARIES: [&str; 3] = ["libcuda.so", "libcuda.so.1", "nvcuda.dll"];
+
+/// Calls a function of the driver. Its arguments must be valid, so the caller writes `unsafe`.
+macro_rules! call {
+    ($function:ident($($argument:expr),* $(,)?)) => {
+        $crate::cuda::api::check(stringify!($function), sys::$function($($argument),*))
+    };
+}
+pub(super) use call;
+
+/// A new stream on the GPU numbered `ordinal`, for a program that has none of its own.
+///
+/// Unlike cudarc's constructors, it does not panic where there is no driver. It turns cudarc's
+/// event tracking off, so that the stream can be captured: order any second stream yourself.
+pub fn stream(ordinal: usize) -> Result<Arc<CudaStream>> {
+    version()?;
+    let mut count = 0;
+    // SAFETY: the pointer is to a local.
+    unsafe { call!(cuDeviceGetCount(&mut count)) }?;
+    if ordinal >= count as usize {
+        let problem = format!("there is no GPU {ordinal}, as the driver finds {count}");
+        return Err(Error::NoDriver(problem));
+    }
+    let context = CudaContext::new(ordinal).map_err(failed("cuDevicePrimaryCtxRetain"))?;
+    // SAFETY: the context is new and gets one stream, which orders all of its work.
+    unsafe { context.disable_event_tracking() };
+    context.new_stream().map_err(failed("cuStreamCreate"))
+}
+
+/// Starts the driver, and gives its API version. After this no call into cudarc can panic.
+pub(super) fn version() -> Result<u32> {
+    library()?;
+    // SAFETY: 0 is the only valid flag.
+    match unsafe { sys::cuInit(0) } {
+        CUresult::CUDA_SUCCESS => {}
+        CUresult::CUDA_ERROR_STUB_LIBRARY => {
+            let problem = "the libcuda.so on the library path is the toolkit's stub";
+            return Err(Error::NoDriver(problem.into()));
+        }
+        code => return Err(Error::NoDriver(describe(code))),
+    }
+    let mut version = 0;
+    // SAFETY: the pointer is to a local.
+    unsafe { call!(cuDriverGetVersion(&mut version)) }?;
+    match version.cast_unsigned() {
+        version @ ..OLDEST_DRIVER => Err(Error::OldDriver { version }),
+        version => Ok(version),
+    }
+}
+
+/// The driver's library. A failure is not remembered, since it may be loaded later.
+pub(super) fn library() -> Result<&'static Library> {
+    static LIBRARY: OnceLock<Library> = OnceLock::new();
+    if let Some(library) = LIBRARY.get() {
+        return Ok(library);
+    }
+    // SAFETY: this is the library that cudarc would load at its first call.
+    let found = (LIBRARIES.iter()).find_map(|&name| unsafe { Library::new(name) }.ok());
+    let found = found.ok_or_else(|| Error::NoDriver("no driver library was found".into()))?;
+    Ok(LIBRARY.get_or_init(|| found))
+}
+
+/// Makes `context` this thread's. cudarc's own way would also hand us an error that one of the
+/// caller's destructors had stored.
+pub(super) fn enter(context: &CudaContext) -> Result<()> {
+    // SAFETY: the context is alive.
+    unsafe { call!(cuCtxSetCurrent(context.cu_ctx())) }
+}
+
+pub(super) fn check(call: &'static str, code: CUresult) -> Result<()> {
+    code.result().map_err(failed(call))
+}
+
+pub(crate) fn failed(call: &'static str) -> impl Fn(DriverError) -> Error {
+    move |DriverError(code)| Error::Driver {
+        call,
+        code: code as u32,
+        problem: describe(code),
+    }
+}
+
+/// The driver's words for a code, and what to do about it.
+pub(super) fn describe(code: CUresult) -> String {
+    let text = |get: unsafe fn(CUresult, *mut *const c_char) -> CUresult| {
+        let mut text = std::ptr::null();
+        // SAFETY: on success the driver gives a static string that ends in a NUL.
+        unsafe {
+            let found = get(code, &mut text) == CUresult::CUDA_SUCCESS && !text.is_null();
+            found.then(|| CStr::from_ptr(text).to_string_lossy())
+        }
+    };
+    let name = text(sys::cuGetErrorName).unwrap_or_else(|| format!("{}", code as u32).into());
+    let meaning = text(sys::cuGetErrorString).unwrap_or("an unknown error".into());
+    let advice = match code as u32 {
+        2 => "; free some device memory",
+        700 | 702 | 714..=719 => {
+            "; it may come from any earlier kernel, and the process must restart before it uses CUDA again"
+        }
+        900..=908 => "; end the stream capture, and begin it again without the forbidden call",
+        _ => "",
+    };
+    format!("{meaning} ({name}){advice}")
+}

@@ -1,0 +1,182 @@
+//! CUDA graphs.
+#![allow(unsafe_code)]
+
+use std::fmt;
+use std::ptr::null_mut;
+
+use attnc_ir::Tensor;
+use cudarc::driver::sys;
+
+use super::Cuda;
+use super::api::call;
+use crate::arg::{Data, RawArg};
+use crate::device::DevicePlan;
+use crate::{Arg, Device, Error, Result, profile};
+
+/// A program's launches as one CUDA graph, from [`Plan::capture`](super::Plan::capture).
+///
+/// Addresses, shapes and strides are fixed. What the tensors hold, lengths and page tables
+/// included, and the values of scalars may change. The graph owns its workspace and tables and
+/// keeps the kernels loaded, so it may outlive its plan.
+pub struct Graph {
+    executable: Executable,
+    plan: DevicePlan<Cuda>,
+    captured: Vec<(Tensor, RawArg)>,
+}
+
+struct Executable(sys::CUgraphExec);
+
+// SAFETY: any thread may launch a graph, one at a time, which `&mut` ensures.
+unsafe impl Send for Executable {}
+// SAFETY: a shared reference can do nothing with it.
+unsafe impl Sync for Executable {}
+
+impl Graph {
+    /// `plan` is bound, and its context is current.
+    pub(super) fn record(mut plan: DevicePlan<Cuda>) -> Result<Self> {
+        plan.prepare(None, false)?;
+        let stream = plan.driver.launch_stream;
+        let mut recorder = Recorder::begin()?;
+        plan.driver.launch_stream = recorder.stream;
+        plan.launch()?;
+        plan.driver.launch_stream = stream;
+        let executable = recorder.finish()?;
+        // SAFETY: the graph and the stream are alive.
+        unsafe { call!(cuGraphUpload(executable.0, stream)) }?;
+        let binder = plan.binder();
+        let parameters = binder.compiled().program.parameters();
+        Ok(Graph {
+            executable,
+            captured: parameters.map(|(t, _)| (t, *binder.arg(t))).collect(),
+            plan,
+        })
+    }
+
+    /// Starts the graph on its plan's stream. The arguments must be those of the capture, except
+    /// for the values of scalars: passing them again shows that their memory is still alive.
+    ///
+    /// Inside your own capture, or under a profiler, it starts its kernels one by one.
+    pub fn replay<'a>(
+        &mut self,
+        args: impl IntoIterator<Item = (&'a str, Arg<'a, Device>)>,
+    ) -> Result<()> {
+        self.plan.bind(args)?;
+        self.check_unchanged()?;
+        self.plan.driver.enter()?;
+        if self.plan.is_capturing()? || profile::current().is_some() {
+            return self.plan.run(None);
+        }
+        self.plan.check_metadata()?;
+        self.plan.set_scalars()?;
+        // SAFETY: every address in the graph is the plan's own or an argument's, which is borrowed.
+        unsafe {
+            call!(cuGraphLaunch(
+                self.executable.0,
+                self.plan.driver.launch_stream
+            ))
+        }
+    }
+
+    fn check_unchanged(&self) -> Result<()> {
+        let binder = self.plan.binder();
+        let place = |arg: &RawArg| match arg.data {
+            Data::Memory { address, .. } if !arg.layout.is_empty() => Some(address),
+            Data::Memory { .. } | Data::Value(_) => None,
+        };
+        let describe = |arg: &RawArg| {
+            let (shape, strides) = (arg.layout.shape(), arg.layout.strides());
+            match (arg.data, place(arg)) {
+                (Data::Value(_), _) => "a value".into(),
+                (_, None) => format!("of shape {shape:?}"),
+                (_, Some(at)) => format!("at {at:#x} with shape {shape:?} and strides {strides:?}"),
+            }
+        };
+        for (tensor, then) in &self.captured {
+            let now = binder.arg(*tensor);
+            if now.layout != then.layout || place(now) != place(then) {
+                let (now, then) = (describe(now), describe(then));
+                let problem =
+                    format!("is {now}, but in the graph it is {then}; capture another graph");
+                return Err(Error::argument(binder.name(*tensor), problem));
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Graph {
+    fn drop(&mut self) {
+        // For the fields' destructors.
+        _ = self.plan.driver.enter();
+    }
+}
+
+impl Drop for Executable {
+    fn drop(&mut self) {
+        // SAFETY: the graph is ours, and the driver lets a replay in flight finish.
+        _ = unsafe { sys::cuGraphExecDestroy(self.0) };
+    }
+}
+
+impl fmt::Debug for Graph {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let name = &self.plan.binder().compiled().program.name;
+        f.debug_tuple("Graph").field(name).finish()
+    }
+}
+
+/// A capture on a stream of its own: the caller's may be the legacy one, which cannot be captured,
+/// and other threads may be using it.
+struct Recorder {
+    stream: sys::CUstream,
+    capturing: bool,
+    graph: sys::CUgraph,
+}
+
+impl Recorder {
+    fn begin() -> Result<Self> {
+        let mut stream = null_mut();
+        let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
+        // SAFETY: the pointer is to a local.
+        unsafe { call!(cuStreamCreate(&mut stream, flags)) }?;
+        let mut recorder = Recorder {
+            stream,
+            capturing: false,
+            graph: null_mut(),
+        };
+        let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
+        // SAFETY: the stream is ours.
+        unsafe { call!(cuStreamBeginCapture_v2(stream, mode)) }?;
+        recorder.capturing = true;
+        Ok(recorder)
+    }
+
+    fn end(&mut self) -> Result<()> {
+        self.capturing = false;
+        // SAFETY: this thread began the capture, since a recorder is not `Send`.
+        unsafe { call!(cuStreamEndCapture(self.stream, &mut self.graph)) }
+    }
+
+    fn finish(&mut self) -> Result<Executable> {
+        self.end()?;
+        let mut executable = null_mut();
+        // SAFETY: the capture has given a graph, and the pointer is to a local.
+        unsafe { call!(cuGraphInstantiateWithFlags(&mut executable, self.graph, 0)) }?;
+        Ok(Executable(executable))
+    }
+}
+
+impl Drop for Recorder {
+    fn drop(&mut self) {
+        if self.capturing {
+            _ = self.end();
+        }
+        // SAFETY: both are ours, and an executable does not need its graph.
+        unsafe {
+            if !self.graph.is_null() {
+                _ = sys::cuGraphDestroy(self.graph);
+            }
+            _ = sys::cuStreamDestroy_v2(self.stream);
+        }
+    }
+}
