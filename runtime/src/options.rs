@@ -13,9 +13,6 @@ pub struct Options {
 }
 
 impl Options {
-    /// The most parts that [`Options::splits`] takes.
-    const MAX_SPLITS: u32 = 256;
-
     /// The defaults: no budgets, no checks of metadata, and a key split chosen from the shapes.
     pub fn new() -> Self {
         Self::default()
@@ -53,7 +50,7 @@ impl Options {
     }
 
     pub(crate) fn check(&self) -> Result<()> {
-        match (self.splits, Self::MAX_SPLITS) {
+        match (self.splits, attnc_ir::MAX_SPLITS) {
             (splits, most) if splits > most => Err(Error::Options(format!(
                 "`splits` is {splits}, but the most is {most}"
             ))),
