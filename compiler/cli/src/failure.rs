@@ -56,3 +56,24 @@ impl From<attnc_compiler::Error> for Failure {
 pub fn cannot<E: Display>(verb: &str, path: &Path) -> impl Fn(E) -> Failure {
     move |cause| Failure::Refused(format!("cannot {verb} `{}`: {cause}", path.display()))
 }
+
+impl From<attnc_runtime::Error> for Failure {
+    fn from(error: attnc_runtime::Error) -> Failure {
+        Failure::from_cause(error)
+    }
+}
+
+/// The first few names, in backticks, for a message.
+pub fn listed(names: impl Iterator<Item = impl Display>) -> String {
+    const MOST: usize = 16;
+    let mut names: Vec<_> = names
+        .take(MOST + 1)
+        .map(|name| format!("`{name}`"))
+        .collect();
+    match names.len() {
+        0 => return "nothing".to_owned(),
+        1..=MOST => {}
+        _ => names[MOST] = "and more".to_owned(),
+    }
+    names.join(", ")
+}

@@ -1,11 +1,15 @@
 //! The `attnc` command: compiles attention programs to tensor-core PTX, and runs them.
 
+mod backend;
 mod commands;
 mod console;
 mod failure;
+mod job;
 mod options;
 mod outputs;
-mod tensors;
+mod tensor_file;
+mod timing;
+mod trace;
 
 use std::process::ExitCode;
 

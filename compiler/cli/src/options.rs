@@ -57,7 +57,7 @@ impl CompileOptions {
     }
 }
 
-fn definition(text: &str) -> Result<(String, String), String> {
+pub fn definition(text: &str) -> Result<(String, String), String> {
     match text.split_once('=').map(|(a, b)| (a.trim(), b.trim())) {
         Some((name, value)) if !name.is_empty() && !value.is_empty() => {
             Ok((name.to_owned(), value.to_owned()))

@@ -2,6 +2,7 @@
 
 #[cfg(feature = "cuda")]
 mod gpu;
+mod host;
 mod sim;
 mod staged;
 mod work;
@@ -12,6 +13,7 @@ use attnc_ir::Compiled;
 
 #[cfg(feature = "cuda")]
 pub use self::gpu::{Gpu, Staged};
+pub use self::host::{Arguments, Expected, HostTensor, Lengths, sizes};
 pub use self::sim::{SimOptions, SimStats, simulate};
 pub use self::work::{Work, work};
 use crate::Program;

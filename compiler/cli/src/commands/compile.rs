@@ -3,6 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use attnc_compiler::internal;
 use clap::{Args, ValueHint};
 
 use crate::console::Console;
@@ -15,6 +16,7 @@ use crate::outputs::Outputs;
 Examples:
   attnc compile prog.attn -o prog.ptx
   attnc compile prog.attn -o prog.ptx --target sm_90a -D T=bf16 --max-memory 2GiB
+  attnc compile prog.attn --header prog.h
   attnc compile prog.attn -o prog.ptx --check")]
 pub struct Compile {
     /// The source
@@ -22,7 +24,11 @@ pub struct Compile {
     file: PathBuf,
     /// Where the module goes
     #[arg(short, long, value_name = "OUT.ptx", value_hint = ValueHint::FilePath)]
-    output: PathBuf,
+    #[arg(required_unless_present = "header")]
+    output: Option<PathBuf>,
+    /// Also writes a C header, with the module and a launch function for each program
+    #[arg(long, value_name = "OUT.h", value_hint = ValueHint::FilePath)]
+    header: Option<PathBuf>,
     /// Writes nothing, and fails unless the outputs are up to date
     #[arg(long)]
     check: bool,
@@ -33,9 +39,17 @@ pub struct Compile {
 impl Compile {
     pub fn run(self, console: Console) -> Result {
         let module = self.options.compile(&self.file, &[], console)?;
-        let products = [(&self.output, module.ptx())];
+        let ptx = self
+            .output
+            .iter()
+            .map(|path| (path, module.ptx().to_owned()));
+        let header = self
+            .header
+            .iter()
+            .map(|path| (path, internal::header(&module, path)));
+        let mut products = ptx.chain(header);
         if self.check {
-            return (products.iter()).try_for_each(|(path, text)| self.expect_fresh(path, text));
+            return products.try_for_each(|(path, text)| self.expect_fresh(path, &text));
         }
         let mut outputs = Outputs::sparing(module.files());
         for (path, text) in products {

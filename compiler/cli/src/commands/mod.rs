@@ -1,8 +1,10 @@
 //! One module for each subcommand.
 
+mod bench;
 mod check;
 mod compile;
 mod explain;
+mod run;
 mod sim;
 
 use clap::{CommandFactory, Subcommand};
@@ -20,6 +22,10 @@ pub enum Command {
     Check(check::Check),
     /// Shows what the passes decided: skipped tiles, schedule, memory and capture plan
     Explain(explain::Explain),
+    /// Runs a source or a module on a GPU, on the CPU or in the PTX interpreter
+    Run(run::Run),
+    /// Times warm runs, in all and for each operation
+    Bench(bench::Bench),
     /// Runs bare PTX in the interpreter, as a launch.json describes
     Sim(sim::Sim),
     /// Prints a shell's completion script
@@ -33,6 +39,8 @@ impl Command {
             Command::Compile(command) => command.run(console),
             Command::Check(command) => command.run(console),
             Command::Explain(command) => command.run(console),
+            Command::Run(command) => command.run(console),
+            Command::Bench(command) => command.run(console),
             Command::Sim(command) => command.run(console),
             Command::Completions { shell } => {
                 let mut script = Vec::new();

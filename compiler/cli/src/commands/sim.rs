@@ -5,10 +5,11 @@ use std::path::PathBuf;
 use attnc_sim::{Options, case};
 use clap::{Args, ValueHint};
 
+use crate::backend::InterpreterOptions;
 use crate::console::Console;
 use crate::failure::{Failure, Result};
 use crate::outputs::Outputs;
-use crate::tensors;
+use crate::tensor_file;
 
 #[derive(Args)]
 #[command(after_help = "Example:\n  attnc sim case/launch.json -o out.safetensors")]
@@ -19,19 +20,15 @@ pub struct Sim {
     /// Where the outputs go
     #[arg(short, long, value_name = "OUT.safetensors", value_hint = ValueHint::FilePath)]
     output: PathBuf,
-    /// Decides how warps interleave and when asynchronous operations complete
-    #[arg(long, value_name = "N", default_value_t = 0)]
-    sim_seed: u64,
-    /// Moves the result of each approximate instruction by up to its documented error
-    #[arg(long)]
-    perturb: bool,
+    #[command(flatten)]
+    interpreter: InterpreterOptions,
 }
 
 impl Sim {
     pub fn run(self, console: Console) -> Result {
         let options = Options {
-            seed: self.sim_seed,
-            perturb: self.perturb,
+            seed: self.interpreter.sim_seed.unwrap_or(0),
+            perturb: self.interpreter.perturb,
             progress: Some(console.progress("blocks")),
             ..Options::default()
         };
@@ -39,7 +36,7 @@ impl Sim {
         let tensors =
             (results.iter()).map(|out| (&*out.name, out.dtype, out.shape.clone(), &*out.bytes));
         let mut outputs = Outputs::sparing(&[&self.launch]);
-        outputs.add(&self.output, tensors::encode(tensors)?)?;
+        outputs.add(&self.output, tensor_file::encode(tensors)?)?;
         outputs.commit()
     }
 }

@@ -1,0 +1,130 @@
+//! Finds a value for each run-time size.
+
+use attnc_ir::{Attention, Evaluator, Expr, Keys, Op, Program, SizeInfo, SizesOnly, Value, Var};
+
+use super::HostTensor;
+use crate::error::quoted;
+use crate::{Error, Result};
+
+const USUAL_BATCH: i64 = 2;
+const USUAL_HEADS: i64 = 4;
+const USUAL_LENGTH: i64 = 256;
+
+/// The sizes that these inputs have. Their ranks have been checked.
+pub fn of_inputs(program: &Program, inputs: &[HostTensor]) -> Vec<i64> {
+    let size = |size: &SizeInfo| {
+        let name = &program.tensors[size.tensor].name;
+        let input = inputs.iter().find(|input| input.name == *name);
+        let extent = input.map_or(0, |input| input.shape[size.axis]);
+        // The runtime refuses the shape that a negative size comes from.
+        (i64::try_from(extent)
+            .unwrap_or(i64::MAX)
+            .saturating_sub(size.offset))
+        .max(0)
+    };
+    program.sizes.values().map(size).collect()
+}
+
+/// The `given` sizes, and for each other one a small value that suits its use.
+pub fn completed(program: &Program, given: &[(String, i64)]) -> Result<Vec<i64>> {
+    let names = || program.sizes.values().map(|size| &size.name);
+    if let Some((name, _)) = given.iter().find(|own| names().all(|name| *name != own.0)) {
+        let problem = match quoted(names().map(String::as_str)) {
+            known if known.is_empty() => format!("is unknown: `{}` has none", program.name),
+            known => format!("is unknown: `{}` has {known}", program.name),
+        };
+        let name = name.clone();
+        return Err(Error::Size { name, problem });
+    }
+    let value = |name: &String| given.iter().rfind(|own| own.0 == *name).map(|own| own.1);
+    let mut chooser = Chooser {
+        program,
+        sizes: names().map(value).collect(),
+    };
+    for attention in attentions(program) {
+        chooser.suit(attention);
+    }
+    let longest = chooser
+        .sizes
+        .iter()
+        .flatten()
+        .fold(USUAL_LENGTH, |a, &b| a.max(b));
+    let sizes = chooser.sizes.iter().zip(program.sizes.values());
+    Ok(sizes
+        .map(|(size, info)| size.unwrap_or(within(info, longest)))
+        .collect())
+}
+
+/// Each size with its name.
+pub fn named(program: &Program, sizes: &[i64]) -> Vec<(String, i64)> {
+    let names = program.sizes.values().map(|size| size.name.clone());
+    names.zip(sizes.iter().copied()).collect()
+}
+
+pub(super) fn attentions(program: &Program) -> impl Iterator<Item = &Attention> {
+    program.ops.iter().filter_map(|op| match op {
+        Op::Attention(attention) => Some(&**attention),
+        Op::Map(_) | Op::Scatter(_) | Op::Merge(_) => None,
+    })
+}
+
+struct Chooser<'a> {
+    program: &'a Program,
+    sizes: Vec<Option<i64>>,
+}
+
+impl Chooser<'_> {
+    fn suit(&mut self, attention: &Attention) {
+        let (geometry, tensors) = (attention.geometry(self.program), &self.program.tensors);
+        let batch = self.choose(attention.batch, USUAL_BATCH);
+        let kv_heads = self.known(geometry.kv_heads);
+        let heads = self.choose(geometry.heads, kv_heads.unwrap_or(USUAL_HEADS));
+        self.choose(geometry.kv_heads, heads);
+        let queries = self.known(geometry.q_rows).filter(|&rows| rows > 16);
+        let length = queries.unwrap_or(USUAL_LENGTH);
+        let keys = match attention.keys {
+            Keys::Paged { table, .. } => {
+                let slots = self.choose(geometry.kv_rows, 1).max(1);
+                let pages = self.choose(tensors[table].shape[1], (length - 1) / slots + 1);
+                self.choose(tensors[attention.k].shape[0], batch.saturating_mul(pages));
+                pages.saturating_mul(slots)
+            }
+            Keys::Dense { .. } | Keys::Packed { .. } => self.choose(geometry.kv_rows, length),
+        };
+        self.choose(geometry.q_rows, keys);
+    }
+
+    /// Gives `wanted` to each size in `extent` that has no value yet, and evaluates it.
+    fn choose(&mut self, extent: Value, wanted: i64) -> i64 {
+        for (index, info) in self.unset(extent) {
+            self.sizes[index] = Some(within(&info, wanted));
+        }
+        self.known(extent).unwrap_or(wanted)
+    }
+
+    fn known(&self, extent: Value) -> Option<i64> {
+        let sizes: Vec<_> = self.sizes.iter().map(|size| size.unwrap_or(0)).collect();
+        let value = Evaluator::default().int(self.program, &SizesOnly(&sizes), extent);
+        self.unset(extent).is_empty().then_some(value)
+    }
+
+    fn unset(&self, extent: Value) -> Vec<(usize, SizeInfo)> {
+        let size = |value| match self.program.exprs[value] {
+            Expr::Var(Var::Size(size)) => {
+                Some((size.as_u32() as usize, self.program.sizes[size].clone()))
+            }
+            _ => None,
+        };
+        let sizes = self
+            .program
+            .exprs
+            .reachable([extent])
+            .into_iter()
+            .filter_map(size);
+        sizes.filter(|size| self.sizes[size.0].is_none()).collect()
+    }
+}
+
+fn within(size: &SizeInfo, wanted: i64) -> i64 {
+    wanted.min(size.max.unwrap_or(wanted)).max(0)
+}
