@@ -29,6 +29,9 @@ pub struct Arg<'a, M> {
 pub(crate) struct RawArg {
     pub layout: Layout,
     pub data: Data,
+    /// The `CUevent` by which cudarc tracks a slice's last use, or 0.
+    #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
+    pub event: usize,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -77,7 +80,7 @@ impl<M> Arg<'_, M> {
     /// Meanwhile nothing else may write the elements; if the parameter is an `out`
     /// or an `inout`, they must be writable and nothing else may read them either.
     pub unsafe fn from_raw(dtype: DType, address: u64, shape: &[usize], strides: &[usize]) -> Self {
-        Arg::new(RawArg::foreign(dtype, address, shape, strides))
+        Arg::new(RawArg::foreign(dtype, address, shape, strides, true))
     }
 
     /// Replaces the strides, one for each axis. The run checks that they stay within the buffer.
@@ -124,11 +127,18 @@ impl RawArg {
         RawArg {
             layout: Layout::dense(dtype.to_ir(), shape),
             data,
+            event: 0,
         }
     }
 
     /// Memory that only the caller's promise covers.
-    pub fn foreign(dtype: DType, address: u64, shape: &[usize], strides: &[usize]) -> Self {
+    pub fn foreign(
+        dtype: DType,
+        address: u64,
+        shape: &[usize],
+        strides: &[usize],
+        writable: bool,
+    ) -> Self {
         let mut layout = Layout::dense(dtype.to_ir(), shape);
         layout.set_strides(strides);
         RawArg {
@@ -136,8 +146,9 @@ impl RawArg {
             data: Data::Memory {
                 address,
                 capacity: layout.span(),
-                writable: true,
+                writable,
             },
+            event: 0,
         }
     }
 
@@ -145,15 +156,8 @@ impl RawArg {
         RawArg {
             layout: Layout::dense(dtype.to_ir(), &[]),
             data: Data::Value(bits),
+            event: 0,
         }
-    }
-
-    /// The same argument, for reading only.
-    pub fn shared(mut self) -> Self {
-        if let Data::Memory { writable, .. } = &mut self.data {
-            *writable = false;
-        }
-        self
     }
 }
 

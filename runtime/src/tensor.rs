@@ -1,7 +1,6 @@
 //! Arguments whose type and rank the Rust compiler checks: the fields of generated bindings.
 #![allow(unsafe_code)]
 
-use std::fmt;
 use std::marker::PhantomData;
 
 use crate::arg::{RawArg, host_address};
@@ -11,7 +10,6 @@ use crate::{Arg, DType, Element, Host};
 #[derive(Debug)]
 pub struct Tensor<'a, T, const RANK: usize, M = Host> {
     raw: RawArg,
-    _guard: Guard<'a>,
     borrow: PhantomData<(&'a [T], M)>,
 }
 
@@ -24,14 +22,6 @@ pub struct TensorMut<'a, T, const RANK: usize, M = Host>(pub(crate) Tensor<'a, T
 #[derive(Debug)]
 pub struct Scalar<'a, T, M = Host>(Tensor<'a, T, 0, M>);
 
-/// Tells cudarc, when it drops, that the stream has used a slice.
-#[derive(Default)]
-pub(crate) struct Guard<'a> {
-    #[cfg(feature = "cuda")]
-    pub _sync: Option<cudarc::driver::SyncOnDrop<'a>>,
-    pub borrow: PhantomData<&'a ()>,
-}
-
 impl<'a, T: Element, const RANK: usize> Tensor<'a, T, RANK, Host> {
     /// A row-major tensor at the start of `data`.
     pub fn new(data: &'a [T], shape: [usize; RANK]) -> Self {
@@ -42,7 +32,7 @@ impl<'a, T: Element, const RANK: usize> Tensor<'a, T, RANK, Host> {
             size_of_val(data),
             false,
         );
-        Tensor::guarded(raw, Guard::default())
+        Tensor::of(raw)
     }
 }
 
@@ -52,10 +42,7 @@ impl<'a, T: Element, const RANK: usize, M> Tensor<'a, T, RANK, M> {
     /// # Safety
     /// As for [`Arg::from_raw`].
     pub unsafe fn from_raw(address: u64, shape: [usize; RANK], strides: [usize; RANK]) -> Self {
-        Tensor::guarded(
-            RawArg::foreign(T::DTYPE, address, &shape, &strides),
-            Guard::default(),
-        )
+        Tensor::of(RawArg::foreign(T::DTYPE, address, &shape, &strides, false))
     }
 
     /// Replaces the strides. The run checks that they stay within the buffer.
@@ -66,14 +53,14 @@ impl<'a, T: Element, const RANK: usize, M> Tensor<'a, T, RANK, M> {
     }
 
     /// Lends the tensor to a run.
-    pub fn arg(&self) -> Arg<'_, M> {
-        Arg::new(self.raw.shared())
+    pub fn arg(&self) -> Arg<'a, M> {
+        Arg::new(self.raw)
     }
 
-    pub(crate) fn guarded(raw: RawArg, guard: Guard<'a>) -> Self {
+    /// The caller ties the lifetime to the borrow that `raw` came from.
+    pub(crate) fn of(raw: RawArg) -> Self {
         Tensor {
             raw,
-            _guard: guard,
             borrow: PhantomData,
         }
     }
@@ -90,7 +77,7 @@ impl<'a, T: Element, const RANK: usize> TensorMut<'a, T, RANK, Host> {
             bytes,
             true,
         );
-        TensorMut(Tensor::guarded(raw, Guard::default()))
+        TensorMut(Tensor::of(raw))
     }
 }
 
@@ -100,8 +87,13 @@ impl<T: Element, const RANK: usize, M> TensorMut<'_, T, RANK, M> {
     /// # Safety
     /// As for [`Arg::from_raw`].
     pub unsafe fn from_raw(address: u64, shape: [usize; RANK], strides: [usize; RANK]) -> Self {
-        // SAFETY: the caller makes the same promise.
-        TensorMut(unsafe { Tensor::from_raw(address, shape, strides) })
+        TensorMut(Tensor::of(RawArg::foreign(
+            T::DTYPE,
+            address,
+            &shape,
+            &strides,
+            true,
+        )))
     }
 
     /// Replaces the strides. The run checks that they stay within the buffer.
@@ -125,19 +117,13 @@ impl<T: Element, M> Scalar<'_, T, M> {
 
 impl<M> From<i32> for Scalar<'_, i32, M> {
     fn from(value: i32) -> Self {
-        Scalar(Tensor::guarded(
-            RawArg::value(DType::I32, value.cast_unsigned()),
-            Guard::default(),
-        ))
+        Scalar(Tensor::of(RawArg::value(DType::I32, value.cast_unsigned())))
     }
 }
 
 impl<M> From<f32> for Scalar<'_, f32, M> {
     fn from(value: f32) -> Self {
-        Scalar(Tensor::guarded(
-            RawArg::value(DType::F32, value.to_bits()),
-            Guard::default(),
-        ))
+        Scalar(Tensor::of(RawArg::value(DType::F32, value.to_bits())))
     }
 }
 
@@ -147,8 +133,10 @@ impl<'a, T, M> From<Tensor<'a, T, 0, M>> for Scalar<'a, T, M> {
     }
 }
 
-impl fmt::Debug for Guard<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str("Guard")
+impl<T, const RANK: usize, M> Clone for Tensor<'_, T, RANK, M> {
+    fn clone(&self) -> Self {
+        *self
     }
 }
+
+impl<T, const RANK: usize, M> Copy for Tensor<'_, T, RANK, M> {}

@@ -64,6 +64,11 @@ impl Binder {
         self.check()
     }
 
+    #[cfg(feature = "cuda")]
+    pub fn args(&self) -> impl Iterator<Item = &RawArg> {
+        self.args.iter().flatten()
+    }
+
     pub fn compiled(&self) -> &Compiled {
         self.program.compiled(self.build)
     }

@@ -143,7 +143,11 @@ impl Shapes {
             if matches!(info.kind, TensorKind::View(_) | TensorKind::Removed) {
                 continue;
             }
-            let bytes = program.bytes(tensor, &mut extent).map_err(too_large)?;
+            let mut bytes = program.bytes(tensor, &mut extent).map_err(too_large)?;
+            if let Some(Some(layout)) = self.layouts.get(tensor.index()) {
+                // A broadcast input takes less than its shape says.
+                bytes = bytes.min(layout.span());
+            }
             within(options.max_buffer, bytes, || {
                 format!("buffer `{}`", info.name)
             })?;

@@ -116,3 +116,15 @@ pub(super) fn describe(code: CUresult) -> String {
     };
     format!("{meaning} ({name}){advice}")
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_missing_driver_or_gpu_is_an_error_and_not_a_panic() {
+        let error = stream(usize::MAX).unwrap_err();
+        let expected = matches!(error, Error::NoDriver(_) | Error::OldDriver { .. });
+        assert!(expected, "{error}");
+    }
+}

@@ -9,6 +9,7 @@ use cudarc::driver::sys;
 
 use super::Cuda;
 use super::api::call;
+use super::slices::record_uses;
 use crate::arg::{Data, RawArg};
 use crate::device::DevicePlan;
 use crate::{Arg, Device, Error, Result, profile};
@@ -63,6 +64,11 @@ impl Graph {
         self.plan.bind(args)?;
         self.check_unchanged()?;
         self.plan.driver.enter()?;
+        let outcome = self.launch();
+        record_uses(&self.plan, None, outcome)
+    }
+
+    fn launch(&mut self) -> Result<()> {
         if self.plan.is_capturing()? || profile::current().is_some() {
             return self.plan.run(None);
         }

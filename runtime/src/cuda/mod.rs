@@ -19,6 +19,7 @@ pub use self::api::stream;
 pub(crate) use self::driver::Cuda;
 pub use self::graph::Graph;
 pub(crate) use self::kernels::Cache;
+use self::slices::record_uses;
 #[cfg(feature = "sim")]
 pub(crate) use self::{api::failed, driver::capability};
 use crate::bind::Binder;
@@ -52,7 +53,8 @@ impl Plan {
         &mut self,
         args: impl IntoIterator<Item = (&'a str, Arg<'a, Device>)>,
     ) -> Result<()> {
-        self.bind(args)?.run(None)
+        let outcome = self.bind(args)?.run(None);
+        record_uses(&self.0, None, outcome)
     }
 
     /// As [`Plan::run`], in a workspace that plans on one stream can share. It must be aligned to
@@ -62,7 +64,9 @@ impl Plan {
         workspace: &mut TensorMut<'_, u8, 1, Device>,
         args: impl IntoIterator<Item = (&'a str, Arg<'a, Device>)>,
     ) -> Result<()> {
-        self.bind(args)?.run(Some(workspace.arg().raw))
+        let workspace = workspace.arg().raw;
+        let outcome = self.bind(args)?.run(Some(workspace));
+        record_uses(&self.0, Some(&workspace), outcome)
     }
 
     /// Checks the arguments and allocates the workspace that they need. It runs nothing.

@@ -1,15 +1,15 @@
 //! cudarc's slices and views as arguments.
 #![allow(unsafe_code)]
 
-use std::marker::PhantomData;
-
 use cudarc::driver::{
-    CudaStream, DevicePtr, DevicePtrMut, DeviceRepr, SyncOnDrop, ValidAsZeroBits,
+    CudaStream, DevicePtr, DevicePtrMut, DeviceRepr, SyncOnDrop, ValidAsZeroBits, sys,
 };
 
+use super::Cuda;
+use super::api::call;
 use crate::arg::RawArg;
-use crate::tensor::Guard;
-use crate::{Device, Element, F8E4M3, Tensor, TensorMut};
+use crate::device::DevicePlan;
+use crate::{Device, Element, F8E4M3, Result, Tensor, TensorMut};
 
 // SAFETY: it is one plain byte.
 unsafe impl DeviceRepr for F8E4M3 {}
@@ -19,7 +19,8 @@ unsafe impl ValidAsZeroBits for F8E4M3 {}
 impl<'a, T: Element, const RANK: usize> Tensor<'a, T, RANK, Device> {
     /// A row-major tensor at the start of `data`, for plans on `stream`.
     ///
-    /// If the context tracks events, make it before your own capture begins, and drop it after.
+    /// If the context tracks events, the stream waits here for earlier uses, which a capture
+    /// forbids: make the tensor before your own capture begins.
     pub fn on_device(
         data: &'a impl DevicePtr<T>,
         stream: &'a CudaStream,
@@ -30,18 +31,19 @@ impl<'a, T: Element, const RANK: usize> Tensor<'a, T, RANK, Device> {
 
     fn lent(
         bytes: usize,
-        (address, sync): (u64, SyncOnDrop<'a>),
+        (address, mut sync): (u64, SyncOnDrop<'a>),
         shape: [usize; RANK],
         writable: bool,
     ) -> Self {
-        let guard = Guard {
-            _sync: Some(sync),
-            borrow: PhantomData,
+        // Each run records the event itself, so that a tensor needs no destructor.
+        let event = match &mut sync {
+            SyncOnDrop::Record(use_of) => use_of.take().map(|(event, _)| event.cu_event()),
+            SyncOnDrop::Sync(_) => None,
         };
-        Tensor::guarded(
-            RawArg::dense(T::DTYPE, &shape, address, bytes, writable),
-            guard,
-        )
+        Tensor::of(RawArg {
+            event: event.map_or(0, |event| event.expose_provenance()),
+            ..RawArg::dense(T::DTYPE, &shape, address, bytes, writable)
+        })
     }
 }
 
@@ -60,4 +62,28 @@ impl<'a, T: Element, const RANK: usize> TensorMut<'a, T, RANK, Device> {
             true,
         ))
     }
+}
+
+/// Tells cudarc's event tracking that the stream has used the bound slices, even if the run that
+/// gave `outcome` stopped half way. A capture uses nothing yet.
+pub(super) fn record_uses(
+    plan: &DevicePlan<Cuda>,
+    workspace: Option<&RawArg>,
+    outcome: Result<()>,
+) -> Result<()> {
+    let mut tracked = plan
+        .binder()
+        .args()
+        .chain(workspace)
+        .filter(|arg| arg.event != 0)
+        .peekable();
+    if tracked.peek().is_none() || plan.is_capturing()? {
+        return outcome;
+    }
+    let record = |arg: &RawArg| {
+        let event = std::ptr::with_exposed_provenance_mut(arg.event);
+        // SAFETY: the event belongs to a slice that is still borrowed.
+        unsafe { call!(cuEventRecord(event, plan.driver.stream.cu_stream())) }
+    };
+    outcome.and(tracked.try_for_each(record))
 }
