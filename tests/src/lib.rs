@@ -1,1 +1,3 @@
 //! attnc's end-to-end tests.
+
+pub mod step;

@@ -174,7 +174,7 @@ impl Binder {
     }
 
     fn check_memory(&self, tensor: Tensor) -> Result<(), String> {
-        let RawArg { layout, data } = self.arg(tensor);
+        let RawArg { layout, data, .. } = self.arg(tensor);
         let (span, bytes) = (layout.span(), layout.dtype.bytes() as u64);
         Err(match *data {
             Data::Value(_)

@@ -1,0 +1,46 @@
+//! The runtime, from an engine's side. CUDA is the stand-in driver.
+
+mod binding;
+mod cpu;
+mod cuda;
+mod failures;
+mod graphs;
+mod modules;
+mod profiler;
+
+use std::fmt::Debug;
+use std::sync::Arc;
+
+use attnc_compiler::{Compiler, Target};
+use attnc_runtime::cuda::cudarc::driver::CudaStream;
+use attnc_runtime::{Error, Module, Program};
+use attnc_standin::Standin;
+
+/// The stand-in with these settings, and a stream on it.
+fn gpu(settings: &[(&str, u64)]) -> (Standin, Arc<CudaStream>) {
+    let driver = Standin::load();
+    (settings.iter()).for_each(|&(name, value)| driver.set(name, value));
+    let stream = attnc_runtime::cuda::stream(0).unwrap();
+    (driver, stream)
+}
+
+/// The only program of `source`.
+fn program(source: &str) -> Program {
+    let compiler = Compiler::new().target(Target::Sm80);
+    let module = compiler.compile_str("test.attn", source).unwrap();
+    let module = Module::load(module.ptx().to_owned()).unwrap();
+    module.programs().next().unwrap()
+}
+
+/// The error, whose message must have each of `phrases`.
+#[track_caller]
+fn refusal<T: Debug>(outcome: Result<T, Error>, phrases: &[&str]) -> Error {
+    let error = outcome.unwrap_err();
+    for phrase in phrases {
+        assert!(
+            error.to_string().contains(phrase),
+            "no {phrase:?} in: {error}"
+        );
+    }
+    error
+}

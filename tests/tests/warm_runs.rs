@@ -1,0 +1,62 @@
+//! Warm runs allocate nothing. The count covers every thread, so this is the process's only test.
+#![allow(unsafe_code)]
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use attnc_compiler::Target;
+use attnc_runtime::{Options, cpu, cuda};
+use attnc_standin::Standin;
+use attnc_tests::step::{self, OnHost};
+
+static ALLOCATIONS: AtomicUsize = AtomicUsize::new(0);
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+struct Counting;
+
+// SAFETY: the system's allocator does all of the work.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.fetch_add(1, Relaxed);
+        // SAFETY: the caller makes the same promise.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        // SAFETY: the caller makes the same promise.
+        unsafe { System.dealloc(pointer, layout) }
+    }
+}
+
+/// The allocations of the runs after the first.
+fn warm_allocations(mut run: impl FnMut()) -> usize {
+    run();
+    let before = ALLOCATIONS.load(Relaxed);
+    (0..20).for_each(|_| run());
+    ALLOCATIONS.load(Relaxed) - before
+}
+
+#[test]
+fn warm_runs_allocate_nothing() {
+    let (pool, driver) = (cpu::Pool::new(2).unwrap(), Standin::load());
+    driver.set("capability", 90);
+    driver.set("execute", 0);
+    let (program, options) = (step::compile(&[Target::Sm90a]).program, Options::new());
+    let stream = cuda::stream(0).unwrap();
+    for queries in [1, 100] {
+        let mut host = OnHost::random(0, &[2000, 100], queries, 2000);
+        let mut plan = cpu::Plan::new(&program, &pool, &options).unwrap();
+        assert_eq!(warm_allocations(|| plan.run(&mut host.args()).unwrap()), 0);
+
+        // Layers that share a plan take turns, with other addresses and scalars.
+        let mut layers = [1, 2].map(|seed| OnHost::random(seed, &[9], queries, 9).upload(&stream));
+        let mut plan = cuda::Plan::new(&program, &stream, &options).unwrap();
+        let run = || (layers.iter_mut()).for_each(|l| plan.run(&mut l.args(&stream)).unwrap());
+        assert_eq!(warm_allocations(run), 0);
+        let args = &mut layers[0].args(&stream);
+        let mut graph = plan.capture(&mut *args).unwrap();
+        assert_eq!(warm_allocations(|| graph.replay(&mut *args).unwrap()), 0);
+    }
+}
