@@ -12,7 +12,7 @@ pub use crate::passes::memory::{Buffer, Usage};
 pub use crate::pipeline::Plan;
 pub use crate::report::Report;
 pub use crate::staged::{Staged, write_whole};
-use crate::{Compiler, Error, Module, passes};
+use crate::{Build, Compiler, Error, Module, passes};
 
 /// Runs the front end alone, and gives its warnings.
 pub fn check(compiler: &Compiler, path: &Path) -> Result<Report, Error> {
@@ -23,6 +23,11 @@ pub fn check(compiler: &Compiler, path: &Path) -> Result<Report, Error> {
 pub fn with_sizes(mut compiler: Compiler, sizes: Vec<(String, i64)>) -> Compiler {
     compiler.sizes = sizes;
     compiler
+}
+
+/// Runs a build into `out_dir`, and gives what it would tell cargo.
+pub fn build(build: &Build, out_dir: &Path) -> String {
+    build.instructions(out_dir)
 }
 
 /// The diagnostics of a refusal.

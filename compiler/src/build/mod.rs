@@ -117,23 +117,26 @@ impl Build {
         let out_dir = env::var_os("OUT_DIR").expect(
             "`Build` is for build scripts, which have an OUT_DIR; elsewhere use `Compiler`",
         );
+        print!("{}", self.instructions(Path::new(&out_dir)));
+    }
+
+    /// Builds, and gives the lines for cargo.
+    pub(crate) fn instructions(&self, out_dir: &Path) -> String {
         let mut findings = Findings::default();
-        let outcome = self.write(Path::new(&out_dir), &mut findings);
-        for file in &findings.files {
-            println!("cargo::rerun-if-changed={}", watchable(file));
-        }
-        for line in findings.warnings.iter().flat_map(|text| text.lines()) {
-            println!("cargo::warning={line}");
-        }
-        for line in outcome.err().iter().flat_map(|text| text.lines()) {
-            println!("cargo::error={line}");
-        }
+        let error = self.write(out_dir, &mut findings).err();
+        let files = findings.files.iter().map(|file| watchable(file));
+        let warnings = findings.warnings.iter().flat_map(|text| text.lines());
+        let errors = error.iter().flat_map(|text| text.lines());
+        (files.map(|file| format!("cargo::rerun-if-changed={file}\n")))
+            .chain(warnings.map(|line| format!("cargo::warning={line}\n")))
+            .chain(errors.map(|line| format!("cargo::error={line}\n")))
+            .collect()
     }
 
     fn write(&self, out_dir: &Path, findings: &mut Findings) -> Result<(), String> {
         let stem = self.source.file_stem().unwrap_or_default();
         let stem = stem.to_string_lossy();
-        self.check(&stem)?;
+        self.check(out_dir, &stem)?;
         let save = |name: &str, text: &str| {
             let path = out_dir.join(name);
             fs::create_dir_all(path.parent().unwrap_or(out_dir))
@@ -164,10 +167,10 @@ impl Build {
     }
 
     /// Refuses names that would overwrite each other, or are not Rust.
-    fn check(&self, stem: &str) -> Result<(), String> {
-        static STEMS: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
-        let mut stems = STEMS.lock().unwrap_or_else(PoisonError::into_inner);
-        if !stems.insert(stem.to_owned()) {
+    fn check(&self, out_dir: &Path, stem: &str) -> Result<(), String> {
+        static TAKEN: Mutex<BTreeSet<PathBuf>> = Mutex::new(BTreeSet::new());
+        let mut taken = TAKEN.lock().unwrap_or_else(PoisonError::into_inner);
+        if !taken.insert(out_dir.join(stem)) {
             return Err(format!(
                 "two builds would both write `{stem}.rs`; rename one source, or use `Build::variant`"
             ));

@@ -1,0 +1,234 @@
+//! Generated C headers, compiled as C99 and C++11 and run against the stand-in driver.
+#![cfg(target_os = "linux")]
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use attnc_compiler::{Compiler, Module, Target, internal};
+use attnc_ir::{DType, Evaluator, Program, Scalar, SizesOnly, Tensor, Type};
+use attnc_runtime::internal::{SimOptions, simulate};
+use attnc_runtime::{Arg, Options};
+use tempfile::TempDir;
+
+const TARGETS: [(Target, &str); 2] = [(Target::Sm80, "80"), (Target::Sm90a, "90")];
+
+fn package(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
+}
+
+fn succeed(command: &mut Command) -> String {
+    let output = command.output().expect("the command starts");
+    let errors = String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.success(), "{command:?} failed:\n{errors}");
+    String::from_utf8(output.stdout).unwrap()
+}
+
+fn write_header(folder: &TempDir, name: &str, module: &Module) {
+    let path = folder.path().join(name);
+    fs::write(&path, internal::header(module, &path)).unwrap();
+}
+
+/// The linker's C compiler, with every warning an error. It finds the headers in `folder`.
+fn compiler(folder: &TempDir, cpp: bool) -> Command {
+    let triple = format!("{}-unknown-linux-gnu", std::env::consts::ARCH);
+    let mut build = cc::Build::new();
+    build.host(&triple).target(&triple).opt_level(1);
+    let mut command = build.cargo_metadata(false).get_compiler().to_command();
+    let cuda = std::env::var_os("ATTNC_CUDA_INCLUDE").map_or(package("c"), PathBuf::from);
+    command
+        .args(["-Wall", "-Wextra", "-Wshadow", "-Wconversion", "-pedantic"])
+        .args(["-Werror", "-I.", "-isystem"])
+        .arg(cuda)
+        .args(match cpp {
+            true => ["-xc++", "-std=c++11", "-fno-exceptions"],
+            false => ["-xc", "-std=c99", "-Wstrict-prototypes"],
+        })
+        .current_dir(folder);
+    command
+}
+
+/// Builds a file of `tests/c`, and gives the command that runs it on the stand-in.
+fn executable(folder: &TempDir, source: &str, cpp: bool) -> Command {
+    let (driver, program) = (attnc_standin::directory(), folder.path().join("program"));
+    let mut link = compiler(folder, cpp);
+    link.arg(package("c").join(source)).arg("-o").arg(&program);
+    succeed(link.arg("-L").arg(driver).args(["-lcuda", "-lm"]));
+    let mut command = Command::new(program);
+    command.env("LD_LIBRARY_PATH", driver).current_dir(folder);
+    command
+}
+
+/// A tensor whose rows are padded, so that every stride matters.
+#[derive(Clone, PartialEq)]
+struct Padded {
+    shape: Vec<usize>,
+    strides: Vec<usize>,
+    bytes: Vec<u8>,
+}
+
+impl Padded {
+    /// Floats are random, and integers come from `integer`, given their position in the buffer.
+    fn new(program: &Program, tensor: Tensor, sizes: &[i64], integer: &dyn Fn(usize) -> i64) -> Self {
+        let dtype = program.tensors[tensor].dtype;
+        let shape = Evaluator::default().shape(program, &SizesOnly(sizes), tensor);
+        let shape: Vec<usize> = shape.into_iter().map(|extent| extent as usize).collect();
+        let (mut strides, mut count) = (vec![0; shape.len()], 1);
+        for (stride, extent) in strides.iter_mut().zip(&shape).rev() {
+            (*stride, count) = (count, count * extent + 8 * usize::from(dtype.ty() == Type::Float));
+        }
+        let mut rng = fastrand::Rng::with_seed(tensor.as_u32().into());
+        let mut bytes = vec![0; count * dtype.bytes()];
+        for index in 0..count {
+            let value = match dtype.ty() {
+                Type::Float => Scalar::Float(2.0 * rng.f32() - 1.0),
+                Type::Int | Type::Bool => Scalar::Int(integer(index)),
+            };
+            dtype.write(&mut bytes, index, value);
+        }
+        Padded { shape, strides, bytes }
+    }
+
+    /// As `run.c` reads it.
+    fn describe(&self, dtype: DType) -> String {
+        let code = 1 + DType::ALL.iter().position(|&own| own == dtype).unwrap();
+        let numbers = [&[code, self.shape.len()], &*self.shape, &*self.strides, &[self.bytes.len()]];
+        numbers.concat().iter().map(|n| format!(" {n}")).collect()
+    }
+}
+
+/// Runs the program `main` from C at each of `launches`, a key split and the sizes in order. Every
+/// byte must be what the runtime gets from the same kernels.
+fn agrees_with_the_runtime(
+    source: &str,
+    launches: &[(u32, &[i64])],
+    integer: impl Fn(&str, usize) -> i64,
+) {
+    for (target, capability) in TARGETS {
+        let module = Compiler::new().target(target);
+        let module = module.compile_str("test.attn", source).unwrap();
+        let raw = internal::raw(&module).last().unwrap();
+        let loaded = attnc_runtime::Module::load(module.ptx().to_owned()).unwrap();
+        let program = loaded.program("main").unwrap();
+        let folder = TempDir::new().unwrap();
+        write_header(&folder, "kernels.h", &module);
+        let mut run = executable(&folder, "run.c", false);
+        run.env("ATTNC_STANDIN_CAPABILITY", capability);
+
+        for &(splits, sizes) in launches {
+            let (mut tensors, mut description) = (Vec::new(), splits.to_string());
+            for (n, (tensor, info)) in raw.parameters().enumerate() {
+                let padded = Padded::new(raw, tensor, sizes, &|at| integer(&info.name, at));
+                fs::write(folder.path().join(n.to_string()), &padded.bytes).unwrap();
+                description += &padded.describe(info.dtype);
+                tensors.push(padded);
+            }
+            let input = folder.path().join("description");
+            fs::write(&input, description).unwrap();
+            let workspace = succeed(run.stdin(File::open(input).unwrap()));
+
+            let (options, before) = (Options::new().splits(splits), tensors.clone());
+            let args = program.parameters().zip(&mut tensors).map(|(own, tensor)| {
+                let arg = Arg::from_bytes_mut(own.dtype, &mut tensor.bytes, &tensor.shape);
+                (own.name, arg.with_strides(&tensor.strides))
+            });
+            simulate(&program, &options, &SimOptions::default(), args).unwrap();
+            assert!(tensors != before || sizes.contains(&0), "nothing was written");
+            for (n, tensor) in tensors.iter().enumerate() {
+                let got = fs::read(folder.path().join(n.to_string())).unwrap();
+                assert!(got == tensor.bytes, "{target}, {sizes:?}: parameter {n} differs");
+            }
+            let named = raw.sizes.values().zip(sizes);
+            let named: Vec<_> = named.map(|(size, &n)| (&*size.name, n as usize)).collect();
+            let wanted = program.workspace_bytes(&named, &options).unwrap();
+            assert_eq!(workspace, wanted.to_string(), "{target}, {sizes:?}");
+        }
+    }
+}
+
+#[test]
+fn prefill_decode_and_fixed_splits() {
+    let source = "
+        program main(in q: bf16[B, 4, M, 64], in k: bf16[B, 2, N, 64], in v: bf16[B, 2, N, 64],
+                     in scale: f32, out o: bf16[B, 4, M, 64], out lse: f32[B, 4, M]) {
+            (o, lse) = attention(q, k, v, mask = causal, scale = scale);
+        }";
+    let launches: [(u32, &[i64]); 5] = [
+        (0, &[2, 140, 150]),
+        (0, &[1, 1, 1100]),
+        (3, &[1, 2, 500]),
+        (0, &[1, 70, 0]),
+        (0, &[0, 70, 5]),
+    ];
+    agrees_with_the_runtime(source, &launches, |_, _| 0);
+}
+
+#[test]
+fn a_paged_step_with_temporaries_and_a_view() {
+    let source = "
+        program main(in qkv: f16[T, 4, 64], in offsets: i32[B + 1], in length: i32[B], in table: i64[B, P],
+                     inout cache: f16[PAGES, 16, 1, 64], out o: f16[T, 2, 64]) {
+            let q: f16[T, 2, 64] = |t, h, d| qkv[t, h, 63 - d] * qkv[t, 3, d];
+            view k: f16[T, 1, 64] = |t, h, d| qkv[t, 2 + h, d];
+            scatter(cache, k, to = |t, h, d| [t / 16, t % 16, h, d]);
+            o = attention(q, cache, cache, layout = bshd, q_offsets = offsets, kv_len = length,
+                pages = table, mask = causal);
+        }";
+    agrees_with_the_runtime(source, &[(0, &[71, 2, 6, 12])], |name, at| match name {
+        "offsets" => [0, 70, 71][at],
+        "length" => [90, 33][at],
+        _ => at as i64 * 5 % 12,
+    });
+}
+
+#[test]
+fn tables_after_those_of_another_program() {
+    let source = "
+        const BLOCKS = bigbird(8, 1, 1, 1);
+        const SLOPES = [0.5, 0.25];
+        const OTHER = [7, 8, 9];
+        program first(in x: i32[N], out y: i32[N]) { y = |n| OTHER[x[n]]; }
+        program main(in q: f16[1, 2, N, 64], out o: f16[1, 2, N, 64]) where N <= 256 {
+            o = attention(q, q, q, mask = |i, j| BLOCKS[i / 32, j / 32],
+                score = |s, _, h, i, j| s - SLOPES[h] * abs(i - j));
+        }";
+    agrees_with_the_runtime(source, &[(0, &[250])], |_, _| 0);
+}
+
+#[test]
+fn dimensions_follow_the_languages_arithmetic() {
+    let source = "
+        program main(in x: f32[N],
+                     out a: f32[abs((5 - N) / 3) + 1, N % -4 + 4, 1 + N / (N - 9) % 3],
+                     out b: f32[(N << 62 >> 62) + 3, (N >> N * 9) + ((N ^ 5) & 3 | 4)],
+                     out c: f32[sqrt(N as f32) as i32, (-1.5 * N % 4.0) as i32 + 1, if N < 8 { 2 } else { 3 }]) {
+            a = |i, j, k| x[i + j + k];
+            b = |i, j| x[i - j];
+            c = |i, j, k| x[i * j * k];
+        }";
+    agrees_with_the_runtime(source, &[(0, &[6]), (0, &[9]), (0, &[19])], |_, _| 0);
+}
+
+#[test]
+fn refusals_failures_and_awkward_names_in_c_and_cpp() {
+    let folder = TempDir::new().unwrap();
+    for (name, target) in [("ampere.h", Target::Sm80), ("9-hopper.h", Target::Sm90a)] {
+        let compiler = Compiler::new().target(target);
+        let module = compiler.compile_file(package("c/guards.attn")).unwrap();
+        write_header(&folder, name, &module);
+    }
+    for cpp in [false, true] {
+        succeed(&mut executable(&folder, "guards.c", cpp));
+    }
+}
+
+#[test]
+fn the_manuals_c_compiles() {
+    let page = fs::read_to_string(package("../docs/module.md")).unwrap();
+    let (_, rest) = page.split_once("```c\n").expect("the page has C");
+    let folder = TempDir::new().unwrap();
+    fs::write(folder.path().join("manual.c"), rest.split("```").next().unwrap()).unwrap();
+    let module = Compiler::new().compile_file(package("../examples/causal.attn"));
+    write_header(&folder, "llama.h", &module.unwrap());
+    succeed(compiler(&folder, false).args(["-fsyntax-only", "manual.c"]));
+}
