@@ -30,7 +30,6 @@ pub(crate) struct RawArg {
     pub layout: Layout,
     pub data: Data,
     /// The `CUevent` by which cudarc tracks a slice's last use, or 0.
-    #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
     pub event: usize,
 }
 
@@ -167,7 +166,6 @@ pub(crate) fn host_address<T>(pointer: *const T) -> u64 {
 
 /// # Safety
 /// The bytes must lie within a host argument that stays borrowed, and unwritten, for `'a`.
-#[cfg(any(feature = "cpu", feature = "sim"))]
 pub(crate) unsafe fn host_bytes<'a>(address: u64, count: usize) -> &'a [u8] {
     let start = std::ptr::with_exposed_provenance(address as usize);
     // SAFETY: the caller promises it, and `host_address` exposed the provenance.

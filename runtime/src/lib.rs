@@ -4,6 +4,12 @@
 //! named arguments. A plan remembers the shapes and strides of its last run: while they stay the
 //! same, a run only checks its pointers and starts the work.
 
+// Each backend uses its own part of the binder. A build with all of them finds what is unused.
+#![cfg_attr(
+    not(all(feature = "cpu", feature = "cuda", feature = "sim")),
+    allow(dead_code)
+)]
+
 mod arg;
 mod bind;
 #[cfg(feature = "cpu")]

@@ -58,7 +58,6 @@ impl Options {
         }
     }
 
-    #[cfg(any(feature = "cuda", feature = "sim"))]
     pub(crate) fn has_budget(&self) -> bool {
         self.max_buffer.is_some() || self.max_memory.is_some()
     }

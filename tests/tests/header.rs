@@ -69,13 +69,21 @@ struct Padded {
 
 impl Padded {
     /// Floats are random, and integers come from `integer`, given their position in the buffer.
-    fn new(program: &Program, tensor: Tensor, sizes: &[i64], integer: &dyn Fn(usize) -> i64) -> Self {
+    fn new(
+        program: &Program,
+        tensor: Tensor,
+        sizes: &[i64],
+        integer: &dyn Fn(usize) -> i64,
+    ) -> Self {
         let dtype = program.tensors[tensor].dtype;
         let shape = Evaluator::default().shape(program, &SizesOnly(sizes), tensor);
         let shape: Vec<usize> = shape.into_iter().map(|extent| extent as usize).collect();
         let (mut strides, mut count) = (vec![0; shape.len()], 1);
         for (stride, extent) in strides.iter_mut().zip(&shape).rev() {
-            (*stride, count) = (count, count * extent + 8 * usize::from(dtype.ty() == Type::Float));
+            (*stride, count) = (
+                count,
+                count * extent + 8 * usize::from(dtype.ty() == Type::Float),
+            );
         }
         let mut rng = fastrand::Rng::with_seed(tensor.as_u32().into());
         let mut bytes = vec![0; count * dtype.bytes()];
@@ -86,13 +94,22 @@ impl Padded {
             };
             dtype.write(&mut bytes, index, value);
         }
-        Padded { shape, strides, bytes }
+        Padded {
+            shape,
+            strides,
+            bytes,
+        }
     }
 
     /// As `run.c` reads it.
     fn describe(&self, dtype: DType) -> String {
         let code = 1 + DType::ALL.iter().position(|&own| own == dtype).unwrap();
-        let numbers = [&[code, self.shape.len()], &*self.shape, &*self.strides, &[self.bytes.len()]];
+        let numbers = [
+            &[code, self.shape.len()],
+            &*self.shape,
+            &*self.strides,
+            &[self.bytes.len()],
+        ];
         numbers.concat().iter().map(|n| format!(" {n}")).collect()
     }
 }
@@ -133,10 +150,16 @@ fn agrees_with_the_runtime(
                 (own.name, arg.with_strides(&tensor.strides))
             });
             simulate(&program, &options, &SimOptions::default(), args).unwrap();
-            assert!(tensors != before || sizes.contains(&0), "nothing was written");
+            assert!(
+                tensors != before || sizes.contains(&0),
+                "nothing was written"
+            );
             for (n, tensor) in tensors.iter().enumerate() {
                 let got = fs::read(folder.path().join(n.to_string())).unwrap();
-                assert!(got == tensor.bytes, "{target}, {sizes:?}: parameter {n} differs");
+                assert!(
+                    got == tensor.bytes,
+                    "{target}, {sizes:?}: parameter {n} differs"
+                );
             }
             let named = raw.sizes.values().zip(sizes);
             let named: Vec<_> = named.map(|(size, &n)| (&*size.name, n as usize)).collect();
@@ -227,7 +250,11 @@ fn the_manuals_c_compiles() {
     let page = fs::read_to_string(package("../docs/module.md")).unwrap();
     let (_, rest) = page.split_once("```c\n").expect("the page has C");
     let folder = TempDir::new().unwrap();
-    fs::write(folder.path().join("manual.c"), rest.split("```").next().unwrap()).unwrap();
+    fs::write(
+        folder.path().join("manual.c"),
+        rest.split("```").next().unwrap(),
+    )
+    .unwrap();
     let module = Compiler::new().compile_file(package("../examples/causal.attn"));
     write_header(&folder, "llama.h", &module.unwrap());
     succeed(compiler(&folder, false).args(["-fsyntax-only", "manual.c"]));

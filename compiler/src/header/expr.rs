@@ -99,7 +99,7 @@ impl<'p> Body<'p> {
 pub(super) fn integer(value: i64) -> String {
     match value {
         i64::MIN => "INT64_MIN".to_owned(),
-        ..0 => format!("({value})"),
+        _ if value < 0 => format!("({value})"),
         _ => value.to_string(),
     }
 }

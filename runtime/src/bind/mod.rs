@@ -47,7 +47,6 @@ impl Binder {
         })
     }
 
-    #[cfg(feature = "cuda")]
     pub fn target(&self) -> &str {
         &self.program.module.builds[self.build].manifest.target
     }
@@ -64,7 +63,6 @@ impl Binder {
         self.check()
     }
 
-    #[cfg(feature = "cuda")]
     pub fn args(&self) -> impl Iterator<Item = &RawArg> {
         self.args.iter().flatten()
     }

@@ -34,7 +34,6 @@ impl<D: Driver> DevicePlan<D> {
         })
     }
 
-    #[cfg(feature = "cuda")]
     pub fn binder(&self) -> &Binder {
         &self.binder
     }

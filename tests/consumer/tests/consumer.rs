@@ -39,7 +39,10 @@ fn assert_is_the_references_answer(got: &[f16], scale: f32) {
     for (got, wanted) in got.chunks(64).zip(wanted.chunks(64)) {
         let allowed = 3e-3 * wanted.iter().fold(0f64, |most, x| most.max(x.abs()));
         for (got, wanted) in got.iter().zip(wanted) {
-            assert!((got.to_f64() - wanted).abs() <= allowed, "{got}, not {wanted}");
+            assert!(
+                (got.to_f64() - wanted).abs() <= allowed,
+                "{got}, not {wanted}"
+            );
         }
     }
 }
@@ -130,8 +133,15 @@ fn awkward_names_reach_their_parameters_in_the_right_variant() -> Outcome {
     assert_eq!(got, [2 * 1234, 2 * 5678]);
 
     use names::single::{Memory_, Program3d, Result_};
-    let programs = [Result_::program()?, Memory_::program()?, Program3d::program()?];
-    assert_eq!(programs.each_ref().map(Program::name), ["Result", "memory", "_3d"]);
+    let programs = [
+        Result_::program()?,
+        Memory_::program()?,
+        Program3d::program()?,
+    ];
+    assert_eq!(
+        programs.each_ref().map(Program::name),
+        ["Result", "memory", "_3d"]
+    );
     Ok(())
 }
 
@@ -169,7 +179,10 @@ fn a_user_snapshots_the_kernels() -> Outcome {
 fn dependencies(package: &str) -> Vec<String> {
     let mut tree = Command::new(env!("CARGO"));
     tree.args(["tree", "--offline", "--all-features", "--edges=normal"]);
-    let output = tree.args(["--prefix=none", "-p", package]).output().unwrap();
+    let output = tree
+        .args(["--prefix=none", "-p", package])
+        .output()
+        .unwrap();
     assert!(output.status.success(), "{output:?}");
     let lines = str::from_utf8(&output.stdout).unwrap().lines();
     Vec::from_iter(lines.filter_map(|line| Some(line.split_once(' ')?.0.to_owned())))
