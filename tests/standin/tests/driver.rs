@@ -137,8 +137,8 @@ fn a_violation_spoils_the_capture() {
             &|| status(stream.context().synchronize()),
             CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED,
         ),
-        // SAFETY: the memory is never used.
         (
+            // SAFETY: the memory is never used.
             &|| status(unsafe { result::malloc_sync(4) }),
             CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED,
         ),
