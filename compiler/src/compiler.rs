@@ -119,7 +119,7 @@ impl Compiler {
 
     fn check(&self, path: &Path, source: String) -> Result<Checked, Error> {
         let mut files = Vec::new();
-        let lowered = lower(&source, &self.defines, &mut |name: &str| {
+        let lowered = attnc_lang::lower(&source, &self.defines, &mut |name: &str| {
             let file = path.parent().unwrap_or(Path::new("")).join(name);
             let bytes = read(&file).map_err(|error| error.to_string())?;
             if !files.contains(&file) {
@@ -234,25 +234,4 @@ fn read(path: &Path) -> io::Result<Vec<u8>> {
         )));
     }
     Ok(bytes)
-}
-
-struct Lowered {
-    programs: Vec<(Program, Spans)>,
-    diagnostics: Vec<Diagnostic>,
-}
-
-/// Stands in for `attnc_lang::lower` until the front end exists.
-fn lower(
-    _: &str,
-    _: &[(String, String)],
-    _: &mut dyn FnMut(&str) -> Result<Vec<u8>, String>,
-) -> Lowered {
-    let diagnostics = vec![Diagnostic::error(
-        Code::Unsupported,
-        "there is no front end yet",
-    )];
-    Lowered {
-        programs: Vec::new(),
-        diagnostics,
-    }
 }

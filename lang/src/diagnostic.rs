@@ -1,6 +1,6 @@
 //! Errors and warnings, as data.
 
-use crate::Span;
+use crate::{Span, limits};
 
 /// An error or a warning, in the user's words and numbers, with a way out.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -141,5 +141,54 @@ impl Severity {
             Severity::Error => "error",
             Severity::Warning => "warning",
         }
+    }
+}
+
+/// Stands for an error that is already among the [`Diagnostics`].
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Reported;
+
+pub(crate) type Fallible<T> = Result<T, Reported>;
+
+/// The diagnostics of one file: none twice, and not so many that they bury the first.
+#[derive(Debug, Default)]
+pub(crate) struct Diagnostics {
+    list: Vec<Diagnostic>,
+    errors: usize,
+}
+
+impl Diagnostics {
+    pub fn report(&mut self, new: Diagnostic) -> Reported {
+        let alike = match new.severity {
+            Severity::Error => self.errors,
+            Severity::Warning => self.list.len() - self.errors,
+        };
+        // A function is lowered at each of its calls.
+        let repeats = |old: &Diagnostic| old.primary == new.primary && old.message == new.message;
+        if alike < limits::DIAGNOSTICS && !self.list.iter().any(repeats) {
+            self.errors += usize::from(new.is_error());
+            self.list.push(new);
+        }
+        Reported
+    }
+
+    pub fn has_errors(&self) -> bool {
+        self.errors > 0
+    }
+
+    /// Whether further errors would be dropped.
+    pub fn is_full(&self) -> bool {
+        self.errors >= limits::DIAGNOSTICS
+    }
+
+    /// In the order of the source.
+    pub fn finish(mut self) -> Vec<Diagnostic> {
+        let full = self.is_full();
+        (self.list).sort_by_key(|each| each.primary.as_ref().map(|label| label.span.start));
+        if full {
+            let message = format!("stopped after {} errors", limits::DIAGNOSTICS);
+            self.list.push(Diagnostic::error(Code::Limit, message));
+        }
+        self.list
     }
 }

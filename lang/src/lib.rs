@@ -5,9 +5,15 @@
 #![doc(hidden)]
 
 mod diagnostic;
+mod limits;
+mod lower;
+mod patterns;
 mod render;
 mod source;
+mod syntax;
+mod wording;
 
 pub use diagnostic::{Code, Diagnostic, Label, Severity};
+pub use lower::{Lowered, lower};
 pub use render::{Location, render_json, render_text};
 pub use source::{Span, Spans, decode};

@@ -28,6 +28,12 @@ pub struct Spans {
 }
 
 impl Span {
+    /// From the start of this one to the end of `last`.
+    pub(crate) fn to(self, last: Span) -> Span {
+        let end = last.end;
+        Span { end, ..self }
+    }
+
     /// The bytes, for slicing.
     pub fn range(self) -> Range<usize> {
         self.start as usize..self.end as usize

@@ -1,0 +1,241 @@
+//! The statements that move elements about: `view`, `scatter` and `merge`.
+
+use attnc_ir::{Affine, Captures, DType, Expr as Node, Merge, Op, Scatter};
+use attnc_ir::{Tensor, TensorKind, Type, Value, Var, View};
+
+use super::shapes::{Extent, Use};
+use super::statements::{Place, Results};
+use super::{Lowerer, Term, all};
+use crate::diagnostic::Fallible;
+use crate::syntax::ast::{Call, Expr, StatementKind, Target};
+use crate::wording::count;
+use crate::{Code, Diagnostic, Span, limits};
+
+impl<'a> Lowerer<'a> {
+    pub(super) fn view(&mut self, target: &'a Target<'a>, closure: &'a Expr<'a>) -> Fallible<Term> {
+        let Place::New(name, Some(dtype), Some(shape)) = self.place(StatementKind::View, target)?
+        else {
+            return self.needs_a_shape(target.name, "view");
+        };
+        let (term, span) = self.within(
+            |context| context.in_view = true,
+            |this| this.apply_to_indices(closure, name.text, shape.len()),
+        )?;
+        let node = match term {
+            Term::Scalar(operand) => Some(self.unit.program.exprs[operand.value].clone()),
+            _ => None,
+        };
+        let (base, stored, at) = match node {
+            Some(Node::Load(base, stored, at)) if !at.is_empty() => (base, stored, at),
+            _ => {
+                return self.refuse_view(
+                    "a view's body is one read of a tensor",
+                    span,
+                    "this is not",
+                );
+            }
+        };
+        if stored != dtype {
+            let message = format!(
+                "a view has its base's type, and `{}` is {stored}",
+                self.info(base).name
+            );
+            return self.refuse_view(&message, name.span, &format!("this is declared {dtype}"));
+        }
+        let bases = std::iter::successors(Some(base), |&tensor| match &self.info(tensor).kind {
+            TensorKind::View(view) => Some(view.base),
+            _ => None,
+        });
+        if bases.count() > limits::VIEWS {
+            let message = format!("views of views nest more than {} deep", limits::VIEWS);
+            let error =
+                Diagnostic::error(Code::Limit, message).help("view the stored tensor itself");
+            return self.fail(error.primary(span, "the limit is passed here"));
+        }
+        let indices = all(at.iter().enumerate().map(|(axis, &index)| {
+            self.affine(index, shape.len()).map_or_else(
+                || {
+                    let message = "a view's indices are sums of constants and of its own indices times constants";
+                    self.refuse_view(message, span, &format!("the index of axis {axis} is not"))
+                },
+                Ok,
+            )
+        }))?;
+        let kind = TensorKind::View(View { base, indices });
+        Ok(Term::Tensor(self.declare(name, dtype, shape, kind).tensor))
+    }
+
+    fn refuse_view<T>(&mut self, message: &str, span: Span, label: &str) -> Fallible<T> {
+        let help = "a view is never stored; write `let` for a tensor that is computed";
+        self.fail(
+            Diagnostic::error(Code::View, message)
+                .primary(span, label)
+                .help(help),
+        )
+    }
+
+    fn affine(&mut self, index: Value, rank: usize) -> Option<Affine> {
+        let sum = self.linear(index);
+        let (mut factors, mut offset) = (vec![0; rank], self.exprs().int(sum.constant));
+        for (term, factor) in sum.terms {
+            match self.unit.program.exprs[term] {
+                Node::Var(Var::Index(axis)) => factors[usize::from(axis)] = factor,
+                _ if self.unit.program.exprs.captures(term) == Captures::NONE => {
+                    let known = self.evaluate(term, Span::default(), "an index").ok()?.int();
+                    let part = self.exprs().int(known.wrapping_mul(factor));
+                    offset = self.exprs().add(offset, part);
+                }
+                _ if self.is_of_sizes(term) => {
+                    let factor = self.exprs().int(factor);
+                    let part = self.exprs().mul(factor, term);
+                    offset = self.exprs().add(offset, part);
+                }
+                _ => return None,
+            }
+        }
+        (self.exprs().depth(offset) <= limits::DEPTH).then_some(Affine { offset, factors })
+    }
+
+    /// A tensor that a statement reads whole.
+    pub(super) fn operand(&mut self, expr: &'a Expr<'a>) -> Fallible<Use> {
+        let (term, span) = (self.term(expr)?, expr.span);
+        let tensor = self.as_tensor(&term, span)?;
+        Ok(Use { tensor, span })
+    }
+
+    pub(super) fn scatter(&mut self, call: &'a Call<'a>) -> Fallible<()> {
+        let [to] = self.options(call, ["to"])?;
+        self.check_positional(call, &["cache", "new"], 0)?;
+        let (target, source) = (
+            self.scatter_target(&call.arguments[0]),
+            self.operand(&call.arguments[1]),
+        );
+        let Some(to) = to else {
+            let error = Diagnostic::error(Code::Arguments, "`scatter` needs `to`")
+                .primary(call.span, "nothing says where the elements go")
+                .help("add `to = |t, h, d| [slot[t], h, d]`, with one index for each axis of the target");
+            return self.fail(error);
+        };
+        let (target, source) = (target?, source?);
+        let info = self.info(source.tensor);
+        let (name, shape) = (info.name.clone(), info.shape.clone());
+        let element = self.element_of(source.tensor);
+        let value = self.storable(target, &element.into(), source.span);
+        let (term, span) = self.apply_to_indices(to, &name, shape.len())?;
+        let position = self.position(&term, span, target)?;
+        self.unit.program.ops.push(Op::Scatter(Scatter {
+            target: target.tensor,
+            shape,
+            value: value?,
+            position,
+            guard: None,
+        }));
+        Ok(())
+    }
+
+    fn scatter_target(&mut self, expr: &'a Expr<'a>) -> Fallible<Use> {
+        let (term, span) = (self.term(expr)?, expr.span);
+        let Term::Tensor(tensor) = term else {
+            return Err(self.mismatch(&term, span, "a tensor"));
+        };
+        let storage = self.unit.program.storage(tensor);
+        let info = self.info(storage);
+        if info.kind == TensorKind::InOut {
+            return Ok(Use { tensor, span });
+        }
+        let error = Diagnostic::error(Code::Assignment, "`scatter` writes only to an `inout`")
+            .primary(span, format!("`{}` is not one", info.name))
+            .secondary(self.unit.spans.tensors[storage], "declared here")
+            .help("the elements that it leaves out keep their values, so declare it `inout`");
+        self.fail(error)
+    }
+
+    fn position(&mut self, term: &Term, span: Span, target: Use) -> Fallible<Vec<Value>> {
+        let position = match self.as_position(term) {
+            Some(position) => position,
+            None if matches!(term, Term::Scalar(_)) => vec![self.convert(term, span, Type::Int)?],
+            None => return Err(self.mismatch(term, span, "a list of integers")),
+        };
+        let info = self.info(target.tensor);
+        if position.len() == info.shape.len() {
+            return Ok(position);
+        }
+        let message = format!("`{}` has {}", info.name, count(info.shape.len(), "axis"));
+        let error = Diagnostic::error(Code::Shape, message)
+            .primary(
+                span,
+                format!("this gives {}", count(position.len(), "index")),
+            )
+            .help("`to` gives a list with one index for each axis of the target");
+        self.fail(error)
+    }
+
+    pub(super) fn merge(&mut self, call: &'a Call<'a>, results: Results) -> Fallible<Op> {
+        self.check_arguments(call, &["o1", "lse1", "o2", "lse2"], 0)?;
+        let operands = all(call.arguments.iter().map(|expr| {
+            let operand = self.operand(expr)?;
+            self.require_float(operand, "`merge` joins float tensors")?;
+            Ok(operand)
+        }))?;
+        let shape = self.extents_of(operands[0]);
+        if shape.len() < 2 {
+            self.require_rank(
+                operands[0],
+                2,
+                "a result has the axes of its `lse`, and one more",
+            )?;
+        }
+        let rows = &shape[..shape.len() - 1];
+        let problem = "an `lse` is shaped as its result, less the last axis";
+        all([
+            self.require_shape(operands[1], rows, problem),
+            self.require_shape(operands[2], &shape, "the two sides have different shapes"),
+            self.require_shape(operands[3], rows, problem),
+        ])?;
+        let (out, lse) = self.settle_results(results, &shape)?;
+        let sides = [0, 2].map(|side| (operands[side].tensor, operands[side + 1].tensor));
+        Ok(Op::Merge(Merge { sides, out, lse }))
+    }
+
+    /// The tensors that take a result of this shape, and its `lse`.
+    pub(super) fn settle_results(
+        &mut self,
+        results: Results,
+        shape: &[Extent],
+    ) -> Fallible<(Tensor, Option<Tensor>)> {
+        let out = results.out.and_then(|place| {
+            let out = self.settle(place, DType::F32, shape)?;
+            self.require_float(out, "the result is a float tensor")?;
+            Ok(out.tensor)
+        });
+        let lse = results.lse.map(|place| {
+            let lse = self.settle(place?, DType::F32, &shape[..shape.len() - 1])?;
+            self.require_dtype(lse, |dtype| dtype == DType::F32, "an `lse` is f32")?;
+            Ok(lse.tensor)
+        });
+        Ok((out?, lse.transpose()?))
+    }
+
+    fn require_float(&mut self, operand: Use, rule: &str) -> Fallible<()> {
+        self.require_dtype(operand, |dtype| dtype.ty() == Type::Float, rule)
+    }
+
+    pub(super) fn require_dtype(
+        &mut self,
+        operand: Use,
+        accepts: impl Fn(DType) -> bool,
+        rule: &str,
+    ) -> Fallible<()> {
+        let info = self.info(operand.tensor);
+        if accepts(info.dtype) {
+            return Ok(());
+        }
+        let label = format!("`{}` is {}", info.name, info.dtype);
+        let help = "change its declaration, or convert it with a `let` of the right type";
+        self.fail(
+            Diagnostic::error(Code::Type, rule)
+                .primary(operand.span, label)
+                .help(help),
+        )
+    }
+}

@@ -1,0 +1,125 @@
+//! Text tables, as scripts and spreadsheets write them.
+
+use attnc_ir::PatternData;
+
+use super::{Loaded, push_row, side, single};
+use crate::wording::{count, excerpt};
+
+pub fn read(bytes: &[u8]) -> Result<Loaded, String> {
+    let text = crate::decode(bytes)?;
+    let lines = text
+        .lines()
+        .flat_map(|line| line.split('\r'))
+        .map(|line| line.trim_matches(' '));
+    let mut lines = (1..)
+        .zip(lines)
+        .filter(|(_, line)| !is_remark(line))
+        .peekable();
+    let title = lines.next_if(|(_, line)| is_title(line));
+    let Some(&(first_number, first)) = lines.peek() else {
+        return Err(match title {
+            Some((_, line)) => format!("it holds no numbers, only `{}`", excerpt(line)),
+            None => "it holds no rows".to_owned(),
+        });
+    };
+    if first.starts_with([',', ';', '\t'])
+        && counts_up(cells(first).filter(|cell| !cell.is_empty()))
+    {
+        return Err(
+            "its rows and columns are numbered; save it with `index=False, header=False`"
+                .to_owned(),
+        );
+    }
+    let columns = side(cells(first).count())?;
+    let (mut pattern, mut runs) = (PatternData::new(columns), Vec::new());
+    for (number, line) in lines {
+        let mut length = 0;
+        for cell in cells(line) {
+            let entry = entry(cell).filter(|_| columns > 1 || !is_run_together(cell));
+            match entry.ok_or_else(|| refusal(cell, number, length + 1))? {
+                true if length < columns as usize => runs.push(single(length as u32)),
+                _ => {}
+            }
+            length += 1;
+        }
+        if length != columns as usize {
+            return Err(format!(
+                "line {number} has {}, and line {first_number} has {columns}",
+                count(length, "entry")
+            ));
+        }
+        side(pattern.rows() as usize + 1)?;
+        push_row(&mut pattern, runs.drain(..))?;
+    }
+    let doubt = (columns > 2 && counts_up(cells(first))).then(|| {
+        format!("line {first_number} looks like column numbers, but is read as a row; save it with `header=False`")
+    });
+    Ok(Loaded { pattern, doubt })
+}
+
+/// A comment, a spreadsheet's note of its separator, or a line with no cell filled.
+fn is_remark(line: &str) -> bool {
+    let is_blank = line
+        .chars()
+        .all(|c| c.is_whitespace() || matches!(c, ',' | ';' | '\u{1a}'));
+    is_blank || line.starts_with('#') || line.starts_with("sep=")
+}
+
+fn is_title(line: &str) -> bool {
+    let words =
+        cells(line).filter(|cell| cell.contains(char::is_alphabetic) && entry(cell).is_none());
+    2 * words.count() >= cells(line).count() && cells(line).next().and_then(entry).is_none()
+}
+
+fn counts_up<'t>(cells: impl Iterator<Item = &'t str>) -> bool {
+    cells
+        .enumerate()
+        .all(|(number, cell)| cell.parse() == Ok(number))
+}
+
+/// Beside semicolons or tabs, a comma is a decimal point.
+fn cells(line: &str) -> impl Iterator<Item = &str> {
+    let line = line.trim_end().trim_end_matches([',', ';']);
+    let separator = match () {
+        () if line.contains(';') => ';',
+        () if line.trim_start().contains('\t') && !line.contains(",\t") => ';',
+        () => ',',
+    };
+    let parts = line.split(separator).flat_map(|part| {
+        let blank = part.trim().is_empty().then_some("");
+        blank.into_iter().chain(part.split_whitespace())
+    });
+    parts.map(|cell| cell.trim_matches('"'))
+}
+
+fn entry(cell: &str) -> Option<bool> {
+    match cell {
+        "0" => Some(false),
+        "1" => Some(true),
+        _ if cell.eq_ignore_ascii_case("false") => Some(false),
+        _ if cell.eq_ignore_ascii_case("true") => Some(true),
+        _ => {
+            let number: f64 = cell.replace(',', ".").parse().ok()?;
+            (!number.is_nan()).then_some(number != 0.0)
+        }
+    }
+}
+
+/// Whether a row was written as `0110`.
+fn is_run_together(cell: &str) -> bool {
+    cell.len() > 1 && cell.bytes().all(|digit| matches!(digit, b'0' | b'1'))
+}
+
+fn refusal(cell: &str, line: usize, column: usize) -> String {
+    let (place, shown) = (format!("line {line}, entry {column}"), excerpt(cell));
+    match cell {
+        "" => format!("{place} is empty; write 0 for a block that is left out"),
+        _ if is_run_together(cell) => {
+            format!("line {line} is `{shown}`; put a space or a comma between entries")
+        }
+        _ if cell.contains(['[', ']']) => format!(
+            "{place} is `{shown}`; remove the brackets, or paste the list into `dense(...)`"
+        ),
+        _ => format!("{place} is `{shown}`, which is not a number, `true` or `false`"),
+    }
+}
