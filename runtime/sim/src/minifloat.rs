@@ -160,8 +160,8 @@ mod tests {
             }
             let encode = |format: Format| format.encode(value.into(), Rounding::NearestEven, false);
             let (half, brain) = (f16::from_f32(value), bf16::from_f32(value));
-            assert_eq!(encode(F16), half.to_bits().into(), "{value:e}");
-            assert_eq!(encode(BF16), brain.to_bits().into(), "{value:e}");
+            assert_eq!(encode(F16), u32::from(half.to_bits()), "{value:e}");
+            assert_eq!(encode(BF16), u32::from(brain.to_bits()), "{value:e}");
             assert_eq!(encode(F32), value.to_bits());
             assert_eq!(F16.decode(encode(F16)), half.to_f64());
             assert_eq!(BF16.decode(encode(BF16)), brain.to_f64());
