@@ -1,0 +1,99 @@
+//! AVX2, with FMA and F16C.
+
+use std::arch::x86_64::*;
+
+use super::{Simd, accesses, intrinsics};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Avx2(());
+
+impl Avx2 {
+    pub fn detect() -> Option<Self> {
+        let present = is_x86_feature_detected!("avx2")
+            && is_x86_feature_detected!("fma")
+            && is_x86_feature_detected!("f16c");
+        present.then_some(Avx2(()))
+    }
+}
+
+impl Simd for Avx2 {
+    type Vector = __m256;
+    type Mask = __m256;
+    const LANES: usize = 8;
+    const REGISTERS: usize = 16;
+
+    #[inline(always)]
+    fn enable<R>(self, work: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "avx2,fma,f16c")]
+        fn enabled<R>(work: impl FnOnce() -> R) -> R {
+            work()
+        }
+        // SAFETY: `self` proves that the processor has these instructions.
+        unsafe { enabled(work) }
+    }
+
+    intrinsics! {
+        fn splat(x: f32) -> __m256 = _mm256_set1_ps(x);
+        fn add(a: __m256, b: __m256) -> __m256 = _mm256_add_ps(a, b);
+        fn sub(a: __m256, b: __m256) -> __m256 = _mm256_sub_ps(a, b);
+        fn mul(a: __m256, b: __m256) -> __m256 = _mm256_mul_ps(a, b);
+        fn div(a: __m256, b: __m256) -> __m256 = _mm256_div_ps(a, b);
+        fn mul_add(a: __m256, b: __m256, c: __m256) -> __m256 = _mm256_fmadd_ps(a, b, c);
+        fn max(a: __m256, b: __m256) -> __m256 = _mm256_max_ps(a, b);
+        fn floor(x: __m256) -> __m256 = _mm256_floor_ps(x);
+        fn scale(x: __m256, exponent: __m256) -> __m256 = {
+            let whole = _mm256_cvttps_epi32(_mm256_floor_ps(exponent));
+            let biased = _mm256_add_epi32(whole, _mm256_set1_epi32(127));
+            _mm256_mul_ps(x, _mm256_castsi256_ps(_mm256_slli_epi32::<23>(biased)))
+        };
+        fn less(a: __m256, b: __m256) -> __m256 = _mm256_cmp_ps::<_CMP_LT_OQ>(a, b);
+        fn select(mask: __m256, yes: __m256, no: __m256) -> __m256 = _mm256_blendv_ps(no, yes, mask);
+        fn any(mask: __m256) -> bool = _mm256_movemask_ps(mask) != 0;
+        fn sums(v: [__m256; 4]) -> [f32; 4] = {
+            let all = _mm256_hadd_ps(_mm256_hadd_ps(v[0], v[1]), _mm256_hadd_ps(v[2], v[3]));
+            let sums = _mm_add_ps(_mm256_castps256_ps128(all), _mm256_extractf128_ps::<1>(all));
+            std::mem::transmute::<__m128, [f32; 4]>(sums)
+        };
+    }
+
+    accesses! {
+        fn read(from: *const f32) -> __m256 = _mm256_loadu_ps(from);
+        fn read_f16(from: *const u16) -> __m256 = _mm256_cvtph_ps(_mm_loadu_si128(from.cast()));
+        fn read_bf16(from: *const u16) -> __m256 = {
+            let words = _mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast()));
+            _mm256_castsi256_ps(_mm256_slli_epi32::<16>(words))
+        };
+        fn read_e4m3(from: *const u8) -> __m256 = {
+            // As an f16 it is 256 times too small. Only a NaN carries into the exponent's top bit.
+            let shifted = _mm_slli_epi16::<7>(_mm_cvtepi8_epi16(_mm_loadl_epi64(from.cast())));
+            let carried = _mm_add_epi16(shifted, _mm_set1_epi16(0x80));
+            let halves = _mm_xor_si128(shifted, _mm_and_si128(carried, _mm_set1_epi16(0x4000)));
+            _mm256_mul_ps(_mm256_cvtph_ps(halves), _mm256_set1_ps(256.0))
+        };
+        fn write(to: *mut f32, x: __m256) = _mm256_storeu_ps(to, x);
+        fn write_f16(to: *mut u16, x: __m256) =
+            _mm_storeu_si128(to.cast(), _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(x));
+    }
+
+    #[inline(always)]
+    fn transpose(self, from: &[f32], from_pitch: usize, to: &mut [f32], to_pitch: usize) {
+        assert!(from.len() >= 7 * from_pitch + 8 && to.len() >= 7 * to_pitch + 8);
+        // SAFETY: `self` proves the instructions, and both squares lie within their slices.
+        unsafe {
+            for column in [0, 4] {
+                let mut v = [_mm256_setzero_ps(); 4];
+                for (row, v) in v.iter_mut().enumerate() {
+                    let at = from.as_ptr().add(row * from_pitch + column);
+                    *v = _mm256_loadu2_m128(at.add(4 * from_pitch), at);
+                }
+                let low = (_mm256_unpacklo_ps(v[0], v[1]), _mm256_unpacklo_ps(v[2], v[3]));
+                let high = (_mm256_unpackhi_ps(v[0], v[1]), _mm256_unpackhi_ps(v[2], v[3]));
+                for (row, (a, b)) in [(column, low), (column + 2, high)] {
+                    let at = to.as_mut_ptr().add(row * to_pitch);
+                    _mm256_storeu_ps(at, _mm256_shuffle_ps::<0x44>(a, b));
+                    _mm256_storeu_ps(at.add(to_pitch), _mm256_shuffle_ps::<0xee>(a, b));
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,148 @@
+//! AVX-512, as Skylake and Zen 4 have it.
+
+use std::arch::x86_64::*;
+use std::mem::transmute;
+
+use super::{Simd, accesses, intrinsics};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Avx512(());
+
+/// Proves that the processor also has `vdpbf16ps`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Avx512Bf16(pub Avx512, ());
+
+impl Avx512 {
+    pub fn detect() -> Option<Self> {
+        let present = is_x86_feature_detected!("avx512f")
+            && is_x86_feature_detected!("avx512bw")
+            && is_x86_feature_detected!("avx512dq")
+            && is_x86_feature_detected!("avx512vl");
+        present.then_some(Avx512(()))
+    }
+}
+
+impl Avx512Bf16 {
+    pub fn detect() -> Option<Self> {
+        let base = Avx512::detect()?;
+        is_x86_feature_detected!("avx512bf16").then_some(Avx512Bf16(base, ()))
+    }
+
+    /// As [`Simd::enable`].
+    #[inline(always)]
+    pub fn enable<R>(self, work: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512bf16")]
+        fn enabled<R>(work: impl FnOnce() -> R) -> R {
+            work()
+        }
+        // SAFETY: `self` proves that the processor has these instructions.
+        unsafe { enabled(work) }
+    }
+
+    /// Adds the dot product of each lane's two bf16 pairs to `c`.
+    #[inline(always)]
+    pub fn dot_add(self, a: __m512, b: __m512, c: __m512) -> __m512 {
+        // SAFETY: `self` proves the instruction, and any bits are a valid vector of bf16.
+        unsafe {
+            let (a, b) = (
+                transmute::<__m512, __m512bh>(a),
+                transmute::<__m512, __m512bh>(b),
+            );
+            _mm512_dpbf16_ps(c, a, b)
+        }
+    }
+}
+
+const ROUND_DOWN: i32 = _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC;
+
+impl Simd for Avx512 {
+    type Vector = __m512;
+    type Mask = __mmask16;
+    const LANES: usize = 16;
+    const REGISTERS: usize = 32;
+
+    #[inline(always)]
+    fn enable<R>(self, work: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")]
+        fn enabled<R>(work: impl FnOnce() -> R) -> R {
+            work()
+        }
+        // SAFETY: `self` proves that the processor has these instructions.
+        unsafe { enabled(work) }
+    }
+
+    intrinsics! {
+        fn splat(x: f32) -> __m512 = _mm512_set1_ps(x);
+        fn add(a: __m512, b: __m512) -> __m512 = _mm512_add_ps(a, b);
+        fn sub(a: __m512, b: __m512) -> __m512 = _mm512_sub_ps(a, b);
+        fn mul(a: __m512, b: __m512) -> __m512 = _mm512_mul_ps(a, b);
+        fn div(a: __m512, b: __m512) -> __m512 = _mm512_div_ps(a, b);
+        fn mul_add(a: __m512, b: __m512, c: __m512) -> __m512 = _mm512_fmadd_ps(a, b, c);
+        fn max(a: __m512, b: __m512) -> __m512 = _mm512_max_ps(a, b);
+        fn floor(x: __m512) -> __m512 = _mm512_roundscale_ps::<ROUND_DOWN>(x);
+        fn fraction(x: __m512) -> __m512 = _mm512_reduce_ps::<ROUND_DOWN>(x);
+        fn scale(x: __m512, exponent: __m512) -> __m512 = _mm512_scalef_ps(x, exponent);
+        fn less(a: __m512, b: __m512) -> __mmask16 = _mm512_cmp_ps_mask::<_CMP_LT_OQ>(a, b);
+        fn select(mask: __mmask16, yes: __m512, no: __m512) -> __m512 =
+            _mm512_mask_blend_ps(mask, no, yes);
+        fn sums(v: [__m512; 4]) -> [f32; 4] = {
+            let ab = _mm512_add_ps(_mm512_unpacklo_ps(v[0], v[1]), _mm512_unpackhi_ps(v[0], v[1]));
+            let cd = _mm512_add_ps(_mm512_unpacklo_ps(v[2], v[3]), _mm512_unpackhi_ps(v[2], v[3]));
+            let all = _mm512_add_ps(_mm512_shuffle_ps::<0x44>(ab, cd), _mm512_shuffle_ps::<0xee>(ab, cd));
+            let half = _mm256_add_ps(_mm512_castps512_ps256(all), _mm512_extractf32x8_ps::<1>(all));
+            let sums = _mm_add_ps(_mm256_castps256_ps128(half), _mm256_extractf128_ps::<1>(half));
+            transmute::<__m128, [f32; 4]>(sums)
+        };
+    }
+
+    accesses! {
+        fn read(from: *const f32) -> __m512 = _mm512_loadu_ps(from);
+        fn read_f16(from: *const u16) -> __m512 = _mm512_cvtph_ps(_mm256_loadu_si256(from.cast()));
+        fn read_bf16(from: *const u16) -> __m512 = {
+            let words = _mm512_cvtepu16_epi32(_mm256_loadu_si256(from.cast()));
+            _mm512_castsi512_ps(_mm512_slli_epi32::<16>(words))
+        };
+        fn read_e4m3(from: *const u8) -> __m512 = {
+            // As an f16 it is 256 times too small. Only a NaN carries into the exponent's top bit.
+            let shifted = _mm256_slli_epi16::<7>(_mm256_cvtepi8_epi16(_mm_loadu_si128(from.cast())));
+            let carried = _mm256_add_epi16(shifted, _mm256_set1_epi16(0x80));
+            let changed = _mm256_and_si256(carried, _mm256_set1_epi16(0x4000));
+            let halves = _mm256_xor_si256(shifted, changed);
+            _mm512_mul_ps(_mm512_cvtph_ps(halves), _mm512_set1_ps(256.0))
+        };
+        fn write(to: *mut f32, x: __m512) = _mm512_storeu_ps(to, x);
+        fn write_f16(to: *mut u16, x: __m512) =
+            _mm256_storeu_si256(to.cast(), _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(x));
+    }
+
+    #[inline(always)]
+    fn any(self, mask: __mmask16) -> bool {
+        mask != 0
+    }
+
+    #[inline(always)]
+    fn transpose(self, from: &[f32], from_pitch: usize, to: &mut [f32], to_pitch: usize) {
+        assert!(from.len() >= 15 * from_pitch + 16 && to.len() >= 15 * to_pitch + 16);
+        // SAFETY: `self` proves the instructions, and both squares lie within their slices.
+        unsafe {
+            // Loads gather four rows' quarters, so that shuffles only transpose squares of four.
+            for column in [0, 4, 8, 12] {
+                let mut v = [_mm512_setzero_ps(); 4];
+                for (row, v) in v.iter_mut().enumerate() {
+                    let (at, step) = (from.as_ptr().add(row * from_pitch + column), 4 * from_pitch);
+                    *v = _mm512_castps128_ps512(_mm_loadu_ps(at));
+                    *v = _mm512_insertf32x4::<1>(*v, _mm_loadu_ps(at.add(step)));
+                    *v = _mm512_insertf32x4::<2>(*v, _mm_loadu_ps(at.add(2 * step)));
+                    *v = _mm512_insertf32x4::<3>(*v, _mm_loadu_ps(at.add(3 * step)));
+                }
+                let low = (_mm512_unpacklo_ps(v[0], v[1]), _mm512_unpacklo_ps(v[2], v[3]));
+                let high = (_mm512_unpackhi_ps(v[0], v[1]), _mm512_unpackhi_ps(v[2], v[3]));
+                for (row, (a, b)) in [(column, low), (column + 2, high)] {
+                    let at = to.as_mut_ptr().add(row * to_pitch);
+                    _mm512_storeu_ps(at, _mm512_shuffle_ps::<0x44>(a, b));
+                    _mm512_storeu_ps(at.add(to_pitch), _mm512_shuffle_ps::<0xee>(a, b));
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,147 @@
+//! One vector interface over each instruction set.
+//!
+//! A value of a type that implements [`Simd`] proves that the processor has its instructions, so
+//! the arithmetic is safe. Vector code runs inside [`vectorised!`], which also lets the compiler
+//! vectorise plain loops for that instruction set.
+#![allow(unsafe_code)]
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+pub(crate) mod convert;
+pub(crate) mod math;
+#[cfg(target_arch = "aarch64")]
+mod neon;
+mod portable;
+
+#[cfg(target_arch = "x86_64")]
+pub(crate) use self::{avx2::Avx2, avx512::Avx512, avx512::Avx512Bf16};
+#[cfg(target_arch = "aarch64")]
+pub(crate) use neon::Neon;
+pub(crate) use portable::Portable;
+
+/// The most lanes in any vector. Scratch rows are padded to a multiple of it.
+pub(crate) const MAX_LANES: usize = 16;
+/// The bytes in a cache line.
+pub(crate) const LINE: usize = 64;
+
+/// Compiles a block as a function of its own, with the instructions of `$simd`. Whatever it calls
+/// with vectors must be `#[inline(always)]`.
+macro_rules! vectorised {
+    ($simd:expr, $body:expr) => {
+        $simd.enable(
+            #[inline(always)]
+            move || $body,
+        )
+    };
+}
+pub(crate) use vectorised;
+
+/// Implements methods of [`Simd`] by intrinsics that need nothing but the instruction set.
+macro_rules! intrinsics {
+    ($(fn $name:ident($($argument:ident: $ty:ty),*) -> $result:ty = $body:expr;)*) => {$(
+        #[inline(always)]
+        fn $name(self, $($argument: $ty),*) -> $result {
+            // SAFETY: `self` proves that the processor has these instructions.
+            unsafe { $body }
+        }
+    )*};
+}
+
+/// Implements the methods of [`Simd`] that go through a pointer.
+macro_rules! accesses {
+    ($(fn $name:ident($($argument:ident: $ty:ty),*) $(-> $result:ty)? = $body:expr;)*) => {$(
+        #[inline(always)]
+        unsafe fn $name(self, $($argument: $ty),*) $(-> $result)? {
+            // SAFETY: `self` proves the instructions, and the caller vouches for the memory.
+            unsafe { $body }
+        }
+    )*};
+}
+use accesses;
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+use intrinsics;
+
+/// Vectors of f32. A method that takes a pointer needs it valid for [`Simd::LANES`] elements.
+pub(crate) trait Simd: Copy + Send + Sync {
+    type Vector: Copy;
+    type Mask: Copy;
+    const LANES: usize;
+    /// How many vector registers there are, which sets the products' blocking.
+    const REGISTERS: usize;
+
+    /// See [`vectorised!`].
+    fn enable<R>(self, work: impl FnOnce() -> R) -> R;
+
+    fn splat(self, x: f32) -> Self::Vector;
+    fn add(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn sub(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn mul(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn div(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// `a * b + c`.
+    fn mul_add(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
+    /// Gives `b` where `a` is NaN.
+    fn max(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// For values below 2^22 in size.
+    fn floor(self, x: Self::Vector) -> Self::Vector;
+    /// `x * 2^floor(exponent)`, for exponents from -126 to 127.
+    fn scale(self, x: Self::Vector, exponent: Self::Vector) -> Self::Vector;
+    fn less(self, a: Self::Vector, b: Self::Vector) -> Self::Mask;
+    fn select(self, mask: Self::Mask, yes: Self::Vector, no: Self::Vector) -> Self::Vector;
+    fn any(self, mask: Self::Mask) -> bool;
+    /// The sum of each vector's lanes.
+    fn sums(self, vectors: [Self::Vector; 4]) -> [f32; 4];
+
+    unsafe fn read(self, from: *const f32) -> Self::Vector;
+    unsafe fn read_f16(self, from: *const u16) -> Self::Vector;
+    unsafe fn read_bf16(self, from: *const u16) -> Self::Vector;
+    unsafe fn read_e4m3(self, from: *const u8) -> Self::Vector;
+    unsafe fn write(self, to: *mut f32, x: Self::Vector);
+    unsafe fn write_f16(self, to: *mut u16, x: Self::Vector);
+
+    /// Transposes a square of `LANES` rows. The pitches are the distances between rows.
+    fn transpose(self, from: &[f32], from_pitch: usize, to: &mut [f32], to_pitch: usize) {
+        for row in 0..Self::LANES {
+            for column in 0..Self::LANES {
+                to[column * to_pitch + row] = from[row * from_pitch + column];
+            }
+        }
+    }
+
+    /// `x - floor(x)`.
+    #[inline(always)]
+    fn fraction(self, x: Self::Vector) -> Self::Vector {
+        self.sub(x, self.floor(x))
+    }
+
+    /// The first lanes of a slice.
+    #[inline(always)]
+    fn load(self, from: &[f32]) -> Self::Vector {
+        // SAFETY: the slice has just been cut to a vector's length.
+        unsafe { self.read(from[..Self::LANES].as_ptr()) }
+    }
+
+    /// Overwrites the first lanes of a slice.
+    #[inline(always)]
+    fn store(self, to: &mut [f32], x: Self::Vector) {
+        // SAFETY: the slice has just been cut to a vector's length.
+        unsafe { self.write(to[..Self::LANES].as_mut_ptr(), x) }
+    }
+}
+
+/// Starts to bring a cache line into the second-level cache. Any address is harmless.
+#[inline(always)]
+pub(crate) fn prefetch(address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults, and every x86-64 processor has it.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
+    }
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a prefetch never faults and changes no register.
+    unsafe {
+        std::arch::asm!("prfm pldl2keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+    }
+    _ = address;
+}

@@ -1,0 +1,93 @@
+//! Plain arrays, which the compiler vectorises as far as the build's target allows.
+
+use std::array::from_fn;
+
+use attnc_ir::DType;
+use half::{bf16, f16};
+
+use super::{Simd, accesses};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Portable;
+
+type Vector = [f32; 4];
+
+/// Adding it leaves a small float's nearest integer in the low bits.
+const ROUNDER: f32 = 1.5 * (1 << 23) as f32;
+
+macro_rules! lanewise {
+    ($(fn $name:ident($($argument:ident),*) = $body:expr;)*) => {$(
+        #[inline(always)]
+        fn $name(self, $($argument: Vector),*) -> Vector {
+            from_fn(|lane| {
+                $(let $argument = $argument[lane];)*
+                $body
+            })
+        }
+    )*};
+}
+
+/// Without a rounding instruction, `f32::floor` is a call.
+#[inline(always)]
+fn floor(x: f32) -> f32 {
+    let nearest = (x + ROUNDER) - ROUNDER;
+    nearest - if nearest > x { 1.0 } else { 0.0 }
+}
+
+impl Simd for Portable {
+    type Vector = Vector;
+    type Mask = [bool; 4];
+    const LANES: usize = 4;
+    const REGISTERS: usize = 16;
+
+    #[inline]
+    fn enable<R>(self, work: impl FnOnce() -> R) -> R {
+        work()
+    }
+
+    lanewise! {
+        fn add(a, b) = a + b;
+        fn sub(a, b) = a - b;
+        fn mul(a, b) = a * b;
+        fn div(a, b) = a / b;
+        fn mul_add(a, b, c) = a * b + c;
+        fn max(a, b) = if a > b { a } else { b };
+        fn floor(x) = floor(x);
+        fn scale(x, exponent) = x * f32::from_bits((floor(exponent) + (ROUNDER + 127.0)).to_bits() << 23);
+    }
+
+    #[inline(always)]
+    fn splat(self, x: f32) -> Vector {
+        [x; 4]
+    }
+
+    #[inline(always)]
+    fn less(self, a: Vector, b: Vector) -> [bool; 4] {
+        from_fn(|lane| a[lane] < b[lane])
+    }
+
+    #[inline(always)]
+    fn select(self, mask: [bool; 4], yes: Vector, no: Vector) -> Vector {
+        from_fn(|lane| if mask[lane] { yes[lane] } else { no[lane] })
+    }
+
+    #[inline(always)]
+    fn any(self, mask: [bool; 4]) -> bool {
+        mask != [false; 4]
+    }
+
+    #[inline(always)]
+    fn sums(self, vectors: [Vector; 4]) -> [f32; 4] {
+        vectors.map(|[a, b, c, d]| (a + c) + (b + d))
+    }
+
+    accesses! {
+        fn read(from: *const f32) -> Vector = from.cast::<Vector>().read();
+        fn read_f16(from: *const u16) -> Vector = from.cast::<[f16; 4]>().read().map(f16::to_f32);
+        fn read_bf16(from: *const u16) -> Vector = from.cast::<[bf16; 4]>().read().map(bf16::to_f32);
+        fn read_e4m3(from: *const u8) -> Vector =
+            from.cast::<[u8; 4]>().read().map(|bits| DType::F8E4M3.read(&[bits], 0).float());
+        fn write(to: *mut f32, x: Vector) = to.cast::<Vector>().write(x);
+        fn write_f16(to: *mut u16, x: Vector) = to.cast::<[f16; 4]>().write(x.map(f16::from_f32));
+    }
+}
