@@ -5,6 +5,7 @@
 #![doc(hidden)]
 
 mod diagnostic;
+mod format;
 mod limits;
 mod lower;
 mod patterns;
@@ -14,6 +15,7 @@ mod syntax;
 mod wording;
 
 pub use diagnostic::{Code, Diagnostic, Label, Severity};
+pub use format::format;
 pub use lower::{Lowered, lower};
 pub use render::{Location, render_json, render_text};
 pub use source::{Span, Spans, decode};

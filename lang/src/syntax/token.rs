@@ -125,7 +125,7 @@ fn rest_of_line<'a>(lexer: &Lexer<'a, Kind>) -> &'a str {
 }
 
 fn line_comment(lexer: &mut Lexer<Kind>) {
-    lexer.bump(rest_of_line(lexer).trim_end().len());
+    lexer.bump(rest_of_line(lexer).len());
 }
 
 /// The first `*/` ends a comment, as in C.
