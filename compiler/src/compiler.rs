@@ -11,6 +11,7 @@ use attnc_lang::{Code, Diagnostic, Spans};
 
 use crate::budget::Budget;
 use crate::report::Report;
+use crate::tuned::Tuned;
 use crate::{Error, Module, Schedule, Target};
 use crate::{gpu, pipeline};
 
@@ -39,9 +40,11 @@ pub struct Compiler {
     pub(crate) target: Target,
     pub(crate) schedule: Schedule,
     pub(crate) budget: Budget,
-    defines: Vec<(String, String)>,
+    pub(crate) defines: Vec<(String, String)>,
     /// Values that stand in for the `where` bounds when memory is counted.
     pub(crate) sizes: Vec<(String, i64)>,
+    /// The program that is being tuned: no other is compiled, and no saved schedule is read.
+    pub(crate) tuning: Option<String>,
 }
 
 /// A source that the front end has accepted.
@@ -87,15 +90,36 @@ impl Compiler {
         Compiler { schedule, ..self }
     }
 
-    /// Compiles a file.
+    /// Compiles a file. Unless a schedule is set, it takes those that `attnc tune` has saved
+    /// beside the file for the same target and definitions.
     pub fn compile_file(&self, path: impl AsRef<Path>) -> Result<Module, Error> {
-        self.finish(self.check_file(path.as_ref())?)
+        let mut checked = self.check_file(path.as_ref())?;
+        if let Some(name) = &self.tuning {
+            checked.programs.retain(|own| own.0.name == *name);
+        }
+        if self.tuning.is_some() || self.schedule != Schedule::default() {
+            return self.finish(checked, &Tuned::default());
+        }
+        let saved = Tuned::path(path.as_ref());
+        match Tuned::read(&saved) {
+            Ok(None) => self.finish(checked, &Tuned::default()),
+            Ok(Some(tuned)) => {
+                checked.files.push(saved);
+                self.finish(checked, &tuned)
+            }
+            Err(message) => {
+                let error = Diagnostic::error(Code::Load, message);
+                let help = "mend or delete it; `attnc tune` writes a new one";
+                Err(checked.report.refuse(error.help(help)))
+            }
+        }
     }
 
     /// Compiles a text as if it were the file `name`: diagnostics show that name, and the paths
     /// of `load` are relative to its folder.
     pub fn compile_str(&self, name: &str, source: &str) -> Result<Module, Error> {
-        self.finish(self.check(Path::new(name), source.to_owned())?)
+        let checked = self.check(Path::new(name), source.to_owned())?;
+        self.finish(checked, &Tuned::default())
     }
 
     pub(crate) fn check_file(&self, path: &Path) -> Result<Checked, Error> {
@@ -149,6 +173,7 @@ impl Compiler {
             files,
             programs,
         }: Checked,
+        tuned: &Tuned,
     ) -> Result<Module, Error> {
         if let Some(diagnostic) = self
             .sizes
@@ -163,7 +188,8 @@ impl Compiler {
         };
         let (mut plans, mut kernels) = (Vec::new(), String::new());
         for (program, spans) in &programs {
-            match pipeline::run(self, program.clone(), spans, &mut kernels) {
+            let saved = tuned.get(self, &program.name);
+            match pipeline::run(self, saved, program.clone(), spans, &mut kernels) {
                 Ok((compiled, plan)) => {
                     manifest.programs.push(compiled);
                     plans.push(plan);
@@ -223,7 +249,7 @@ fn refuse_size(programs: &[(Program, Spans)], name: &str, value: i64) -> Option<
     })
 }
 
-fn read(path: &Path) -> io::Result<Vec<u8>> {
+pub(crate) fn read(path: &Path) -> io::Result<Vec<u8>> {
     let (file, mut bytes) = (File::open(path)?, Vec::new());
     if file.metadata()?.len() > MAX_FILE_BYTES
         || file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)? as u64 > MAX_FILE_BYTES

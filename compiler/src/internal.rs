@@ -12,6 +12,7 @@ pub use crate::passes::memory::{Buffer, Usage};
 pub use crate::pipeline::Plan;
 pub use crate::report::Report;
 pub use crate::staged::{Staged, write_whole};
+pub use crate::tuned::Tuned;
 use crate::{Build, Compiler, Error, Module, passes};
 
 /// Runs the front end alone, and gives its warnings.
@@ -22,6 +23,12 @@ pub fn check(compiler: &Compiler, path: &Path) -> Result<Report, Error> {
 /// Counts memory, for budgets too, at these run-time sizes instead of at their `where` bounds.
 pub fn with_sizes(mut compiler: Compiler, sizes: Vec<(String, i64)>) -> Compiler {
     compiler.sizes = sizes;
+    compiler
+}
+
+/// Compiles one program of a file alone, with no saved schedule, as tuning needs.
+pub fn only(mut compiler: Compiler, program: &str) -> Compiler {
+    compiler.tuning = Some(program.to_owned());
     compiler
 }
 

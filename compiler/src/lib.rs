@@ -17,6 +17,7 @@ mod pipeline;
 mod report;
 mod staged;
 mod target;
+mod tuned;
 
 pub use build::Build;
 pub use compiler::Compiler;

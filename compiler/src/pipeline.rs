@@ -5,11 +5,11 @@ use std::collections::BTreeMap;
 use attnc_ir::{Compiled, MAX_DEPTH, Program, Size};
 use attnc_lang::{Code, Diagnostic, Spans};
 
-use crate::Compiler;
 use crate::budget::span_of;
 use crate::gpu::{self, Entry, Refusal, Tile};
 use crate::passes::memory::{self, Usage};
 use crate::passes::{self, TooDeep, capture};
+use crate::{Compiler, Schedule};
 
 /// What the passes decided about one program, beyond what the module records.
 #[derive(Clone, Debug)]
@@ -26,16 +26,29 @@ pub struct Plan {
     pub outline: String,
 }
 
-/// Compiles a raw program, and appends its kernels' text.
+/// Compiles a raw program, and appends its kernels' text. A `saved` schedule counts if it still
+/// fits: the source may have changed since it was tuned.
 pub(crate) fn run(
     options: &Compiler,
+    saved: Option<Schedule>,
     mut program: Program,
     spans: &Spans,
     kernels: &mut String,
 ) -> Result<(Compiled, Plan), Box<Diagnostic>> {
-    let notes = passes::optimise(&mut program, &mut |_, _| {})
+    let mut notes = passes::optimise(&mut program, &mut |_, _| {})
         .map_err(|error| too_deep(&program, spans, error))?;
-    let schedules = gpu::schedule(&mut program, options.target, options.schedule)
+    let mut wanted = options.schedule;
+    if let Some(saved) = saved {
+        let fate = match gpu::schedule(&mut program.clone(), options.target, saved) {
+            Ok(_) => {
+                wanted = saved;
+                "is used"
+            }
+            Err(_) => "no longer fits: tune again",
+        };
+        notes.push(format!("the schedule `{saved}` from `attnc tune` {fate}"));
+    }
+    let schedules = gpu::schedule(&mut program, options.target, wanted)
         .map_err(|refusal| refused(&program, spans, refusal))?;
     let scratch = schedules
         .iter()

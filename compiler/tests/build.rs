@@ -90,9 +90,17 @@ fn errors_name_their_cause_and_leave_no_bindings() {
         ("o = attention", |b| b.max_buffer(1000), "budget"),
         ("o = attention", |b| b.max_memory(40_000), "budget"),
         ("o = attention", |b| b.targets([]), "at least one target"),
-        ("o = attention", |b| b.variant("x", [("E", 1)]), "variant `x`"),
+        (
+            "o = attention",
+            |b| b.variant("x", [("E", 1)]),
+            "variant `x`",
+        ),
         ("o = attention", |b| b.variant("d-8", [("D", 8)]), "\"d-8\""),
-        ("o = attention", |b| b.variant("self", [("D", 8)]), "\"self\""),
+        (
+            "o = attention",
+            |b| b.variant("self", [("D", 8)]),
+            "\"self\"",
+        ),
         (
             "o = attention",
             |b| b.variant("x", [("D", 8)]).variant("x", [("D", 16)]),
@@ -127,6 +135,8 @@ fn a_path_stays_text() {
         "cargo::rerun-if-changed=.\ncargo::rerun-if-changed=./layout.txt\n"
     );
     let code = package.output(&format!("{stem}.rs")).unwrap();
-    assert!(code.contains(r#"include_str!("a\"\\\ncargo::rustc-cfg=x\nfn é.modules/0.sm_80.ptx")"#));
+    assert!(
+        code.contains(r#"include_str!("a\"\\\ncargo::rustc-cfg=x\nfn é.modules/0.sm_80.ptx")"#)
+    );
     assert!(!code.contains("\nfn é"));
 }

@@ -210,7 +210,7 @@ pub fn shown(sizes: &[GivenSize]) -> String {
     sizes.join(",")
 }
 
-fn is_module(path: &Path) -> bool {
+pub fn is_module(path: &Path) -> bool {
     const HEADING: &[u8; 24] = b"// attnc module, format ";
     let mut start = [0; HEADING.len()];
     // A pipe can be read only once.

@@ -42,6 +42,8 @@ pub struct Tile {
     pub rows: u32,
     /// The keys in that tile.
     pub keys: u32,
+    /// The prefill tile, if there is a prefill kernel.
+    pub chosen: Option<Schedule>,
     /// The prefill tiles that fit, the most promising first.
     pub candidates: Vec<Schedule>,
 }
@@ -168,6 +170,7 @@ impl AttentionSchedule {
             description: prefill.chain(decode).chain(fallback).collect(),
             rows: main.tiling.rows.div_ceil(group) as u32,
             keys: main.tiling.keys as u32,
+            chosen: self.prefill.as_ref().map(|pass| pass.tiling.schedule()),
             candidates: tilings
                 .filter(|tiling| tiling.fits())
                 .map(Tiling::schedule)

@@ -6,6 +6,7 @@ mod compile;
 mod explain;
 mod run;
 mod sim;
+mod tune;
 
 use clap::{CommandFactory, Subcommand};
 use clap_complete::Shell;
@@ -26,6 +27,8 @@ pub enum Command {
     Run(run::Run),
     /// Times warm runs, in all and for each operation
     Bench(bench::Bench),
+    /// Times each schedule on the GPU, and saves the fastest for later builds
+    Tune(tune::Tune),
     /// Runs bare PTX in the interpreter, as a launch.json describes
     Sim(sim::Sim),
     /// Prints a shell's completion script
@@ -41,6 +44,7 @@ impl Command {
             Command::Explain(command) => command.run(console),
             Command::Run(command) => command.run(console),
             Command::Bench(command) => command.run(console),
+            Command::Tune(command) => command.run(console),
             Command::Sim(command) => command.run(console),
             Command::Completions { shell } => {
                 let mut script = Vec::new();
