@@ -14,7 +14,7 @@ pub(crate) struct Budget {
     pub memory: Option<u64>,
 }
 
-/// A number of bytes, shown exactly and in a larger unit.
+/// A number of bytes, shown exactly and in a larger unit; with `{:#}`, in the larger unit alone.
 #[derive(Clone, Copy, Debug)]
 pub struct Bytes(pub u64);
 
@@ -161,13 +161,11 @@ impl fmt::Display for Bytes {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let Bytes(bytes) = *self;
         let power = bytes.checked_ilog(1024).unwrap_or(0);
+        let scaled = bytes as f64 / 1024f64.powi(power as i32);
         match ["KiB", "MiB", "GiB", "TiB", "PiB", "EiB"].get((power as usize).wrapping_sub(1)) {
             _ if bytes == u64::MAX => f.write_str("8 EiB or more"),
-            Some(unit) => write!(
-                f,
-                "{bytes} bytes ({:.1} {unit})",
-                bytes as f64 / 1024f64.powi(power as i32)
-            ),
+            Some(unit) if f.alternate() => write!(f, "{scaled:.1} {unit}"),
+            Some(unit) => write!(f, "{bytes} bytes ({scaled:.1} {unit})"),
             None => write!(f, "{bytes} bytes"),
         }
     }

@@ -249,7 +249,8 @@ fn refuse_size(programs: &[(Program, Spans)], name: &str, value: i64) -> Option<
     })
 }
 
-pub(crate) fn read(path: &Path) -> io::Result<Vec<u8>> {
+/// A file's bytes, unless it is too large to be a source or a pattern.
+pub fn read(path: &Path) -> io::Result<Vec<u8>> {
     let (file, mut bytes) = (File::open(path)?, Vec::new());
     if file.metadata()?.len() > MAX_FILE_BYTES
         || file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)? as u64 > MAX_FILE_BYTES

@@ -5,6 +5,7 @@ use std::path::Path;
 use attnc_ir::{Compiled, Program};
 
 pub use crate::budget::Bytes;
+pub use crate::compiler::read;
 pub use crate::explain::{Explanation, stages};
 pub use crate::gpu::Tile;
 pub use crate::header::header;
@@ -18,6 +19,17 @@ use crate::{Build, Compiler, Error, Module, passes};
 /// Runs the front end alone, and gives its warnings.
 pub fn check(compiler: &Compiler, path: &Path) -> Result<Report, Error> {
     compiler.check_file(path).map(|checked| checked.report)
+}
+
+/// Lays a source out in the one standard way. It fails only if the source does not parse.
+pub fn format(path: &Path, source: &str) -> Result<String, Error> {
+    attnc_lang::format(source).map_err(|diagnostics| {
+        Error(Box::new(Report {
+            file: path.display().to_string(),
+            source: source.to_owned(),
+            diagnostics,
+        }))
+    })
 }
 
 /// Counts memory, for budgets too, at these run-time sizes instead of at their `where` bounds.

@@ -8,6 +8,7 @@ use attnc_compiler::internal::Staged;
 
 use crate::failure::{Result, cannot, wrong_call};
 
+#[derive(Default)]
 pub struct Outputs {
     /// What the command reads, and what it has staged.
     taken: Vec<PathBuf>,

@@ -1,5 +1,6 @@
 //! What the passes decided, for `attnc explain`: as text, as JSON and as a picture.
 
+mod guess;
 mod json;
 mod survey;
 mod svg;

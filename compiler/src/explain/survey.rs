@@ -2,11 +2,10 @@
 
 use std::ops::Range;
 
-use attnc_ir::{
-    Attention, Evaluator, Expr, Inputs, Keys, Op, Program, SIZE_LIMIT, Scalar, Size, SizesOnly,
-};
-use attnc_ir::{Tensor, TensorKind, TileTests, Value, Var};
+use attnc_ir::{Attention, Evaluator, Keys, Program, SIZE_LIMIT, Size, SizesOnly};
+use attnc_ir::{TileTests, Value, Var};
 
+use super::guess::Guesser;
 use crate::gpu::Tile;
 use crate::passes::memory::sizes_in;
 
@@ -69,32 +68,21 @@ impl Survey {
     ) -> Survey {
         let (sizes, [q_len, kv_len]) = lengths(program, attention, given);
         let folded = attention.folded.as_ref().expect("the program is optimised");
-        // A page table reads as zeros, so every page is present. Only the mask's own reads are unknown.
-        let opaque = is_opaque(program, attention.mask);
         let pages = match attention.keys {
             Keys::Paged { table, .. } => Some(table),
             Keys::Dense { .. } | Keys::Packed { .. } => None,
         };
         let mut walker = Walker {
-            program,
-            world: World {
-                program,
-                sizes: &sizes,
-                pages,
-            },
-            evaluator: Evaluator::default(),
-            range: (!opaque
-                || ![folded.first, folded.end]
-                    .iter()
-                    .any(|&key| is_opaque(program, key)))
-            .then_some([folded.first, folded.end]),
+            guesser: Guesser::new(program, &sizes, attention.mask, pages),
+            range: [folded.first, folded.end],
             tests: folded.residual,
-            opaque,
             keys: tile.keys.into(),
             kv_len,
             sampled: false,
         };
-        walker.set(&[(Var::QLen, q_len), (Var::KvLen, kv_len)]);
+        walker
+            .guesser
+            .set(&[(Var::QLen, q_len), (Var::KvLen, kv_len)]);
         let height = i64::from(tile.rows);
         let rows = div_ceil(q_len, height);
         let band = |(rows, row): (Range<i64>, i64)| Band {
@@ -162,72 +150,93 @@ impl Survey {
 }
 
 struct Walker<'a> {
-    program: &'a Program,
-    world: World<'a>,
-    evaluator: Evaluator,
-    /// `first` and `end`, unless they depend on a tensor.
-    range: Option<[Value; 2]>,
+    guesser: Guesser<'a>,
+    /// A row's `first` and `end`.
+    range: [Value; 2],
     tests: Option<TileTests>,
-    /// Whether the mask depends on a tensor.
-    opaque: bool,
     keys: i64,
     kv_len: i64,
     sampled: bool,
 }
 
+/// The keys that some row of a tile sees, and those that every row does.
+#[derive(Clone, Copy)]
+struct Reach {
+    some: [i64; 2],
+    all: [i64; 2],
+}
+
+impl Reach {
+    fn add_row(&mut self, first: i64, end: i64) {
+        if first < end {
+            self.some = [self.some[0].min(first), self.some[1].max(end)];
+        }
+        self.all = [self.all[0].max(first), self.all[1].min(end)];
+    }
+
+    /// The same in columns of tiles: those that are touched, and those that are covered.
+    fn columns(self, keys: i64, kv_len: i64) -> [Range<i64>; 2] {
+        let Reach { some, all } = self;
+        let covered = match all[1] == kv_len {
+            true => div_ceil(kv_len, keys),
+            false => all[1] / keys,
+        };
+        [
+            some[0] / keys..div_ceil(some[1], keys),
+            div_ceil(all[0], keys)..covered,
+        ]
+    }
+}
+
 impl Walker<'_> {
     /// The fates along one row of tiles, from its first column to its last.
     fn walk(&mut self, queries: Range<i64>) -> Vec<(Range<i64>, Fate)> {
-        // The keys that some row sees, and those that every row does.
-        let (mut some, mut all) = ([self.kv_len, 0], [0, self.kv_len]);
+        let (keys, kv_len) = (self.keys, self.kv_len);
+        // These differ only if the range depends on a tensor.
+        let [mut narrowest, mut widest] = [Reach {
+            some: [kv_len, 0],
+            all: [0, kv_len],
+        }; 2];
         for query in queries.clone() {
-            self.set(&[(Var::Query, query)]);
-            let [first, end] = self
-                .range
-                .map_or([0, self.kv_len], |range| range.map(|key| self.int(key)));
-            if first < end {
-                some = [some[0].min(first), some[1].max(end)];
-            }
-            all = [all[0].max(first), all[1].min(end)];
+            self.guesser.set(&[(Var::Query, query)]);
+            let bounds = |key| self.guesser.bounds(key).map(|key| key.clamp(0, kv_len));
+            let [first, end] = self.range.map(bounds);
+            narrowest.add_row(first[1], end[0]);
+            widest.add_row(first[0], end[1]);
         }
-        self.set(&[
+        self.guesser.set(&[
             (Var::FirstQuery, queries.start),
             (Var::LastQuery, queries.end - 1),
         ]);
-        let columns = div_ceil(self.kv_len, self.keys);
-        let (start, end) = (some[0] / self.keys, div_ceil(some[1], self.keys));
-        let inner = [
-            div_ceil(all[0], self.keys),
-            if all[1] == self.kv_len {
-                columns
-            } else {
-                all[1] / self.keys
-            },
-        ];
-        let mut runs: Vec<(Range<i64>, Fate)> = Vec::new();
-        let mut extend = |to: i64, fate: Fate| match runs.last_mut() {
-            Some(last) if last.1 == fate => last.0.end = to.max(last.0.end),
-            last => {
-                let from = last.map_or(0, |last| last.0.end);
-                runs.extend((from < to).then_some((from..to, fate)));
+        let [touched, covered] = narrowest.columns(keys, kv_len);
+        let [maybe_touched, maybe_covered] = widest.columns(keys, kv_len);
+        let tested = self.test(maybe_touched.clone());
+        let fate = |column: i64| {
+            if !maybe_touched.contains(&column) {
+                return Fate::OutOfRange;
+            }
+            match tested[tested.partition_point(|run| run.0 <= column)].1 {
+                Fate::Empty => Fate::Empty,
+                _ if !touched.contains(&column) => Fate::RunTime,
+                Fate::Full if !maybe_covered.contains(&column) => Fate::Partial,
+                Fate::Full if !covered.contains(&column) => Fate::RunTime,
+                fate => fate,
             }
         };
-        extend(start.min(end), Fate::OutOfRange);
-        for (to, fate) in self.test(start..end) {
-            if fate == Fate::Full {
-                extend(inner[0].min(to), Fate::Partial);
-                extend(inner[1].min(to), Fate::Full);
+        let columns = div_ceil(kv_len, keys);
+        let ranges = [&touched, &covered, &maybe_touched, &maybe_covered];
+        let edges = ranges.into_iter().flat_map(|own| [own.start, own.end]);
+        let edges = edges.chain(tested.iter().map(|run| run.0));
+        let mut edges: Vec<i64> = edges.chain([0, columns]).collect();
+        edges.sort_unstable();
+        edges.dedup();
+        let mut runs: Vec<(Range<i64>, Fate)> = Vec::new();
+        for pair in edges.windows(2) {
+            match (runs.last_mut(), fate(pair[0])) {
+                (Some(last), fate) if last.1 == fate => last.0.end = pair[1],
+                (_, fate) => runs.push((pair[0]..pair[1], fate)),
             }
-            extend(
-                to,
-                if fate == Fate::Full {
-                    Fate::Partial
-                } else {
-                    fate
-                },
-            );
         }
-        extend(columns, Fate::OutOfRange);
         runs
     }
 
@@ -235,17 +244,15 @@ impl Walker<'_> {
     fn test(&mut self, columns: Range<i64>) -> Vec<(i64, Fate)> {
         let tests = match self.tests {
             _ if columns.is_empty() => return Vec::new(),
-            _ if self.opaque => return vec![(columns.end, Fate::RunTime)],
             None => return vec![(columns.end, Fate::Full)],
             Some(tests) => tests,
         };
         let (mut runs, mut column) = (Vec::new(), columns.start);
         while column < columns.end && runs.len() < MAX_TESTS as usize {
             let fate = self.fate(tests, column);
-            let leap = if fate == Fate::Empty {
-                self.int(tests.next) / self.keys
-            } else {
-                0
+            let leap = match fate {
+                Fate::Empty => self.guesser.bounds(tests.next)[0] / self.keys,
+                _ => 0,
             };
             column = leap.clamp(column + 1, columns.end);
             runs.push((column, fate));
@@ -259,66 +266,16 @@ impl Walker<'_> {
 
     fn fate(&mut self, tests: TileTests, column: i64) -> Fate {
         let first = column * self.keys;
-        self.set(&[
-            (Var::FirstKey, first),
-            (Var::LastKey, self.kv_len.min(first + self.keys) - 1),
-        ]);
-        match self.int(tests.may) {
-            0 => Fate::Empty,
-            _ if self.int(tests.must) == 0 => Fate::Partial,
-            _ => Fate::Full,
+        let last = self.kv_len.min(first + self.keys) - 1;
+        let guesser = &mut self.guesser;
+        guesser.set(&[(Var::FirstKey, first), (Var::LastKey, last)]);
+        match guesser.bounds(tests.may) {
+            [_, 0] => Fate::Empty,
+            _ if guesser.bounds(tests.must)[0] == 1 => Fate::Full,
+            _ if guesser.is_unknown(tests.element) => Fate::RunTime,
+            _ => Fate::Partial,
         }
     }
-
-    fn set(&mut self, vars: &[(Var, i64)]) {
-        vars.iter()
-            .for_each(|&(var, value)| self.evaluator.set_int(var, value));
-    }
-
-    fn int(&mut self, value: Value) -> i64 {
-        self.evaluator.int(self.program, &self.world, value)
-    }
-}
-
-/// The page table holds zeros. Any other tensor that a survey reads is a table or its summary.
-struct World<'a> {
-    program: &'a Program,
-    sizes: &'a [i64],
-    pages: Option<Tensor>,
-}
-
-impl Inputs for World<'_> {
-    fn launch(&self, var: Var) -> i64 {
-        SizesOnly(self.sizes).launch(var)
-    }
-
-    fn element(&self, tensor: Tensor, indices: &[i64]) -> Scalar {
-        let summary = self.program.ops.iter().find_map(|op| match op {
-            Op::Map(map) if map.target == tensor && Some(tensor) != self.pages => Some(map),
-            _ => None,
-        });
-        let Some(map) = summary else {
-            return self.program.tensors[tensor].dtype.ty().zero();
-        };
-        let mut evaluator = Evaluator::default();
-        (0..)
-            .zip(indices)
-            .for_each(|(axis, &index)| evaluator.set_int(Var::Index(axis), index));
-        evaluator.get(self.program, &SizesOnly(self.sizes), map.value)
-    }
-}
-
-/// Whether a value reads a tensor, or has a reduction, which could take any time here.
-fn is_opaque(program: &Program, value: Value) -> bool {
-    program
-        .exprs
-        .reachable([value])
-        .into_iter()
-        .any(|node| match program.exprs[node] {
-            Expr::Load(tensor, ..) => !matches!(program.tensors[tensor].kind, TensorKind::Table(_)),
-            Expr::Reduce(..) => true,
-            _ => false,
-        })
 }
 
 /// A value for each size, and the numbers of queries and keys that follow from them.

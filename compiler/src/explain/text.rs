@@ -2,13 +2,13 @@
 
 use std::fmt::{self, Formatter};
 
-use attnc_ir::{Attention, Expr, Op, Program, Scalar, Value, Var};
+use attnc_ir::{Attention, Expr, Launch, Op, Program, Scalar, Size, Value, Var};
 
 use super::survey::{Fate, Survey};
 use super::{Explained, Explanation};
 use crate::budget::Bytes;
 use crate::passes::capture::accumulator;
-use crate::passes::memory::{Buffer, Usage};
+use crate::passes::memory::{Buffer, Usage, sizes_in};
 
 /// The rows and columns of a picture. A character is about twice as high as it is wide.
 const PICTURE: [i64; 2] = [32, 64];
@@ -41,33 +41,23 @@ impl Explained<'_> {
         writeln!(f, "\noperations")?;
         for (at, (op, survey)) in program.ops.iter().zip(&self.surveys).enumerate() {
             writeln!(f, "{at:>3}  {}", program.show_op(op))?;
-            for line in survey.iter().flat_map(|survey| &survey.tile.description) {
-                field(f, "schedule", line)?;
-            }
-            for launch in self
-                .compiled
-                .launch
-                .launches
-                .iter()
-                .filter(|launch| launch.op == at)
-            {
-                let shared = Bytes(launch.shared_bytes.into());
-                field(
-                    f,
-                    "kernel",
-                    &format!(
-                        "{}: {} threads, {shared} of shared memory",
-                        launch.kernel, launch.threads
-                    ),
-                )?;
-            }
+            let schedule = survey.iter().flat_map(|survey| &survey.tile.description);
+            fields(f, "schedule", schedule)?;
+            let launches = self.compiled.launch.launches.iter();
+            let kernels: Vec<_> = launches.filter(|own| own.op == at).map(kernel).collect();
+            let name = if kernels.len() == 1 {
+                "kernel"
+            } else {
+                "kernels"
+            };
+            fields(f, name, &kernels)?;
             if let (Op::Attention(attention), Some(survey)) = (op, survey) {
                 rules(f, program, attention)?;
                 tiles(f, program, attention, survey)?;
             }
         }
         if !self.plan.notes.is_empty() {
-            writeln!(f, "\nrewrites")?;
+            writeln!(f, "\ndecisions")?;
         }
         self.plan
             .notes
@@ -111,29 +101,35 @@ impl Explained<'_> {
             f,
             &totals.map(|(name, bytes)| [name.to_owned(), Bytes(bytes).to_string()]),
         )?;
-        let mut unbounded: Vec<_> = usage
-            .buffers
-            .iter()
-            .filter_map(|buffer| buffer.bytes.err())
-            .collect();
-        unbounded.sort();
-        match unbounded.first().map(|&size| &program.sizes[size].name) {
-            Some(name) => writeln!(
+        let is_open = |size: Size| {
+            let grows = |buffer: &Buffer| {
+                let shape = &program.tensors[buffer.tensor].shape;
+                buffer.bytes.is_err() && sizes_in(program, shape).any(|own| own == size)
+            };
+            program.sizes[size].max.is_none()
+                && self.plan.sizes.iter().all(|given| given.0 != size)
+                && usage.buffers.iter().any(grows)
+        };
+        let open = program.sizes.iter().filter(|(size, _)| is_open(*size));
+        let open: Vec<_> = open.map(|(_, info)| format!("{}=...", info.name)).collect();
+        if !open.is_empty() {
+            let flag = format!("`--size {}`", open.join(","));
+            writeln!(
                 f,
-                "  These leave out what has no bound: give `--size {name}=...`, or add `where {name} <= ...`."
-            ),
-            None => Ok(()),
+                "  These leave out what grows: give {flag}, or add `where` bounds."
+            )?;
         }
+        Ok(())
     }
 
     fn row(&self, buffer: &Buffer) -> [String; 5] {
         let program = self.program();
         let info = &program.tensors[buffer.tensor];
-        let kind = buffer
-            .slot
-            .map_or(info.kind.name().to_owned(), |slot| format!("slot {slot}"));
+        let kind = buffer.slot.map_or(info.kind.name().to_owned(), |slot| {
+            format!("workspace slot {slot}")
+        });
         let size = match buffer.bytes {
-            Ok(bytes) => Bytes(bytes).to_string(),
+            Ok(bytes) => format!("{:#}", Bytes(bytes)),
             Err(size) => format!("grows with {}", program.sizes[size].name),
         };
         let lifetime = buffer
@@ -191,6 +187,14 @@ impl Explained<'_> {
         ];
         writeln!(f, "\ncapture")?;
         table(f, &rows.map(|(name, text)| [name.to_owned(), text]))
+    }
+}
+
+fn kernel(launch: &Launch) -> String {
+    let (name, threads) = (&launch.kernel, launch.threads);
+    match Bytes(launch.shared_bytes.into()) {
+        Bytes(0) => format!("{name}: {threads} threads"),
+        shared => format!("{name}: {threads} threads, {shared:#} of shared memory"),
     }
 }
 
@@ -255,21 +259,21 @@ fn tiles(
         f,
         "tiles",
         &format!(
-            "{rows} x {columns} of {} x {}, for {} queries and {} keys{which}",
-            tile.rows, tile.keys, survey.q_len, survey.kv_len
+            "{} queries down and {} keys across, in tiles of {} x {}{which}",
+            survey.q_len, survey.kv_len, tile.rows, tile.keys
         ),
     )?;
     if rows == 0 || columns == 0 {
         return Ok(());
     }
     writeln!(f)?;
-    for line in survey.picture(PICTURE) {
-        writeln!(
-            f,
-            "{:16}{}",
-            "",
-            line.into_iter().map(symbol).collect::<String>()
-        )?;
+    let picture = survey.picture(PICTURE);
+    // Tiles are widened until the picture has about the mask's own proportions.
+    let wanted = 2 * picture.len() as i64 * survey.kv_len / survey.q_len;
+    let width = (wanted.min(PICTURE[1]) / columns).max(1) as usize;
+    for line in picture {
+        let cells = line.into_iter().flat_map(|fate| vec![symbol(fate); width]);
+        writeln!(f, "{:16}{}", "", cells.collect::<String>())?;
     }
     writeln!(f)?;
     for (fate, meaning) in Fate::LEGEND
@@ -312,6 +316,18 @@ fn symbol(fate: Fate) -> char {
 
 fn field(f: &mut Formatter, name: &str, text: &str) -> fmt::Result {
     writeln!(f, "     {name:11}{text}")
+}
+
+/// The name stands on the first line only.
+fn fields<'a>(
+    f: &mut Formatter,
+    name: &str,
+    lines: impl IntoIterator<Item = &'a String>,
+) -> fmt::Result {
+    let names = [name].into_iter().chain(std::iter::repeat(""));
+    names
+        .zip(lines)
+        .try_for_each(|(name, line)| field(f, name, line))
 }
 
 fn table<const N: usize>(f: &mut Formatter, rows: &[[String; N]]) -> fmt::Result {

@@ -4,6 +4,7 @@ mod bench;
 mod check;
 mod compile;
 mod explain;
+mod fmt;
 mod run;
 mod sim;
 mod tune;
@@ -23,6 +24,8 @@ pub enum Command {
     Check(check::Check),
     /// Shows what the passes decided: skipped tiles, schedule, memory and capture plan
     Explain(explain::Explain),
+    /// Formats sources in place
+    Fmt(fmt::Fmt),
     /// Runs a source or a module on a GPU, on the CPU or in the PTX interpreter
     Run(run::Run),
     /// Times warm runs, in all and for each operation
@@ -42,6 +45,7 @@ impl Command {
             Command::Compile(command) => command.run(console),
             Command::Check(command) => command.run(console),
             Command::Explain(command) => command.run(console),
+            Command::Fmt(command) => command.run(console),
             Command::Run(command) => command.run(console),
             Command::Bench(command) => command.run(console),
             Command::Tune(command) => command.run(console),

@@ -1,0 +1,69 @@
+//! `attnc fmt`.
+
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+
+use attnc_compiler::internal;
+use clap::{Args, ValueHint};
+
+use crate::console::Console;
+use crate::failure::{Result, cannot, refuse};
+use crate::outputs::Outputs;
+
+/// Far more than the front end takes. This only ends an endless stream.
+const MAX_PIPED_BYTES: u64 = 512 << 20;
+
+#[derive(Args)]
+#[command(after_help = "\
+Examples:
+  attnc fmt kernels/*.attn
+  attnc fmt kernels/*.attn --check
+  attnc fmt - < prog.attn")]
+pub struct Fmt {
+    /// The sources; `-` formats standard input to standard output
+    #[arg(required = true, value_name = "FILE", value_hint = ValueHint::FilePath)]
+    files: Vec<PathBuf>,
+    /// Writes nothing, and fails unless every file is formatted
+    #[arg(long)]
+    check: bool,
+}
+
+impl Fmt {
+    pub fn run(self, console: Console) -> Result {
+        console.each(&self.files, |path| self.format(path, console))
+    }
+
+    fn format(&self, path: &Path, console: Console) -> Result {
+        let is_piped = path == Path::new("-");
+        let (name, bytes) = match is_piped {
+            true => (Path::new("<stdin>"), standard_input()),
+            false => (path, internal::read(path)),
+        };
+        // Writing another encoding back as UTF-8 would lose or change the text of comments.
+        let Ok(text) = String::from_utf8(bytes.map_err(cannot("read", name))?) else {
+            refuse!("`{}` is not UTF-8: save it as that first", name.display());
+        };
+        let source = text.trim_start_matches('\u{feff}');
+        let mark = &text[..text.len() - source.len()];
+        let formatted = mark.to_owned() + &internal::format(name, source)?;
+        if self.check && formatted != text {
+            let pairs = text.lines().zip(formatted.lines());
+            let line = 1 + pairs.take_while(|(old, new)| old == new).count();
+            refuse!("{}:{line}: not formatted; run `attnc fmt`", name.display());
+        }
+        if is_piped && !self.check {
+            return console.print(formatted);
+        }
+        let mut outputs = Outputs::default();
+        if formatted != text {
+            outputs.add(path, formatted)?;
+        }
+        outputs.commit()
+    }
+}
+
+fn standard_input() -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    io::stdin().take(MAX_PIPED_BYTES).read_to_end(&mut bytes)?;
+    Ok(bytes)
+}
