@@ -16,7 +16,7 @@ fn cases() -> Vec<PathBuf> {
         .map(|entry| entry.unwrap().path())
         .collect();
     cases.sort();
-    assert!(cases.len() >= 18);
+    assert!(cases.len() >= 20);
     cases
 }
 
