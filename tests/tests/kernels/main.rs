@@ -1,6 +1,9 @@
 //! The emitted kernels: their text, their instruction forms, and what they compute.
 
 mod forms;
+mod harness;
+mod serving;
+mod shapes;
 mod snapshots;
 
 use std::fs;

@@ -1,0 +1,60 @@
+//! Every tile, head dimension and type gives the reference's answer.
+
+use attnc_compiler::internal::plans;
+use attnc_compiler::{Compiler, Target};
+
+use crate::harness::Case;
+use crate::{ARCHITECTURES, compile};
+
+fn attention(ty: &str, [dim, value_dim]: [usize; 2], options: &str) -> String {
+    format!(
+        "program p(in q: {ty}[B, 3, M, {dim}], in k: {ty}[B, 1, N, {dim}], in v: {ty}[B, 1, N, {value_dim}],
+                   out o: {ty}[B, 3, M, {value_dim}], out lse: f32[B, 3, M]) {{
+            (o, lse) = attention(q, k, v, {options});
+        }}"
+    )
+}
+
+#[test]
+fn every_schedule_that_tuning_may_pick_is_right() {
+    for (target, dim) in ARCHITECTURES.into_iter().flat_map(|target| [(target, 64), (target, 128)]) {
+        let source = attention("f16", [dim; 2], "mask = causal");
+        let module = compile(&source, target);
+        let candidates = &plans(&module)[0].tiles[&0].candidates;
+        assert!(candidates.len() > 2);
+        for (seed, &schedule) in (0..).zip(candidates) {
+            let compiler = Compiler::new().target(target).schedule(schedule);
+            Case::compiled_by(&[compiler], &source, &[("B", 1), ("M", 70), ("N", 300)], seed).check();
+        }
+    }
+}
+
+#[test]
+fn head_dimensions_from_1_to_576() {
+    let dims = [[1, 1], [7, 33], [24, 8], [80, 80], [96, 160], [192, 128], [256, 256], [330, 257], [576, 512], [2, 576]];
+    for (seed, dims) in (0..).zip(dims) {
+        for (ty, queries) in [("f16", 25), ("bf16", 2), ("f32", 19)] {
+            let source = attention(ty, dims, "mask = causal");
+            Case::new(&source, &[("B", 1), ("M", queries), ("N", 75)], seed).check();
+        }
+    }
+}
+
+#[test]
+fn lengths_around_the_tiles_edges() {
+    let source = attention("bf16", [64; 2], "mask = |i, j| window(i, j, 100, 3)");
+    let lengths = [(0, 5), (5, 0), (40, 0), (1, 1), (16, 64), (17, 63), (43, 129), (64, 128), (65, 257), (130, 20)];
+    for (seed, (queries, keys)) in (0..).zip(lengths) {
+        Case::new(&source, &[("B", 2), ("M", queries), ("N", keys)], seed).check();
+    }
+}
+
+#[test]
+fn hoppers_protocol_holds_however_warps_interleave() {
+    let hopper = [Compiler::new().target(Target::Sm90a)];
+    let masks = ["causal", "|i, j| j / 128 % 2 == i / 40 % 2", "|i, j| (i * 7 + j * j) % 311 == 0 && i > 60"];
+    for (seed, mask) in (0..12).zip(masks.into_iter().cycle()) {
+        let source = attention("f16", [64 << (seed % 2); 2], &format!("mask = {mask}"));
+        Case::compiled_by(&hopper, &source, &[("B", 3), ("M", 150), ("N", 520)], seed).check();
+    }
+}
