@@ -5,6 +5,7 @@
 
 mod engine;
 mod level;
+mod simd;
 
 pub use engine::{Engine, Error, Team, Tiles};
 pub use level::Level;
