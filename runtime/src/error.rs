@@ -137,6 +137,19 @@ impl Error {
             problem: problem.into(),
         }
     }
+
+    pub(crate) fn missing(name: &str, program: &attnc_ir::Program) -> Self {
+        Error::argument(name, format!("is missing, and `{}` needs it", program.name))
+    }
+
+    pub(crate) fn unknown(name: &str, program: &attnc_ir::Program) -> Self {
+        let known = quoted(program.parameters().map(|(_, info)| info.name.as_str()));
+        let problem = format!(
+            "is not a parameter of `{}`, which has {known}",
+            program.name
+        );
+        Error::argument(name, problem)
+    }
 }
 
 /// Names in backticks, for a message.

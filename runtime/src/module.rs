@@ -142,6 +142,20 @@ impl Program {
         parameters(self.compiled(0))
     }
 
+    /// The shape that the parameter `name` must have, for allocating an output. `input` gives the
+    /// shape of each input that the run-time sizes are found from.
+    pub fn shape_of<'a>(
+        &self,
+        name: &str,
+        input: impl Fn(&str) -> Option<&'a [usize]>,
+    ) -> Result<Vec<usize>> {
+        let program = &self.compiled(0).program;
+        match program.parameters().find(|(_, info)| info.name == name) {
+            Some((tensor, _)) => Shapes::infer(program, tensor, input),
+            None => Err(Error::unknown(name, program)),
+        }
+    }
+
     /// Whether a second run, with nothing uploaded in between, gives the same outputs.
     pub fn is_replay_safe(&self) -> bool {
         self.compiled(0).capture.replay_safe

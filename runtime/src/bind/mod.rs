@@ -12,7 +12,6 @@ pub(crate) use layout::Layout;
 pub(crate) use shapes::Shapes;
 
 use crate::arg::{Data, RawArg};
-use crate::error::quoted;
 use crate::{Arg, Error, Options, Program, Result};
 
 /// A program with the arguments of its latest run.
@@ -127,12 +126,7 @@ impl Binder {
             .into_iter()
             .chain(&self.parameters);
         let Some(&tensor) = candidates.find(|&&tensor| self.name(tensor) == name) else {
-            let known = quoted(self.parameters.iter().map(|&tensor| self.name(tensor)));
-            let problem = format!(
-                "is not a parameter of `{}`, which has {known}",
-                self.program.name()
-            );
-            return Err(Error::argument(name, problem));
+            return Err(Error::unknown(name, &self.compiled().program));
         };
         match self.args[tensor.index()].replace(arg) {
             None => Ok(()),
@@ -144,10 +138,7 @@ impl Binder {
         let mut changed = self.generation == 0;
         for &tensor in &self.parameters {
             let Some(arg) = &self.args[tensor.index()] else {
-                return Err(Error::argument(
-                    self.name(tensor),
-                    format!("is missing, and `{}` needs it", self.program.name()),
-                ));
+                return Err(Error::missing(self.name(tensor), &self.compiled().program));
             };
             changed = changed || arg.layout != *self.shapes.layout(tensor);
         }

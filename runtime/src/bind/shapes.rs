@@ -1,5 +1,7 @@
 //! What follows from the arguments' shapes and strides: sizes, the workspace and the budgets.
 
+use std::fmt::Debug;
+
 use attnc_ir::{Compiled, Evaluator, Expr, Inputs, Placement, Program, SIZE_LIMIT, Scalar};
 use attnc_ir::{SizeInfo, Tensor, TensorKind, TooLarge, Value, Var};
 use cranelift_entity::EntityRef;
@@ -38,14 +40,8 @@ impl Shapes {
             check_layout(layout, info).map_err(|problem| Error::argument(&info.name, problem))?;
         }
         for size in program.sizes.values() {
-            let value = shapes.layout(size.tensor).shape()[size.axis].saturating_sub(size.offset);
-            let origin = || {
-                format!(
-                    " (from axis {} of `{}`)",
-                    size.axis, program.tensors[size.tensor].name
-                )
-            };
-            shapes.sizes.push(bounded(size, value, origin)?);
+            let extent = shapes.layout(size.tensor).shape()[size.axis];
+            shapes.sizes.push(found(program, size, extent)?);
         }
         let mut evaluator = Evaluator::default();
         for (tensor, info) in program.parameters() {
@@ -104,6 +100,41 @@ impl Shapes {
             ..Shapes::default()
         }
         .finish(compiled, options, &mut Evaluator::default())
+    }
+
+    /// The shape that `tensor` must have beside inputs with the shapes that `input` gives.
+    pub fn infer<'a>(
+        program: &Program,
+        tensor: Tensor,
+        input: impl Fn(&str) -> Option<&'a [usize]>,
+    ) -> Result<Vec<usize>> {
+        let value = |size: &SizeInfo| {
+            let info = &program.tensors[size.tensor];
+            let shape = input(&info.name).ok_or_else(|| Error::missing(&info.name, program))?;
+            if shape.len() != info.shape.len() {
+                let problem = wrong_rank(shape, shape.len(), info.shape.len());
+                return Err(Error::argument(&info.name, problem));
+            }
+            let extent = shape[size.axis].try_into().unwrap_or(i64::MAX);
+            found(program, size, extent)
+        };
+        let shapes = Shapes {
+            sizes: program.sizes.values().map(value).collect::<Result<_>>()?,
+            ..Shapes::default()
+        };
+        let shape = Evaluator::default().shape(program, &shapes, tensor);
+        let info = &program.tensors[tensor];
+        let extents = || shape.iter().map(|&extent| usize::try_from(extent).ok());
+        let bytes = extents().try_fold(info.dtype.bytes(), |bytes, extent| {
+            bytes.checked_mul(extent?.max(1))
+        });
+        match bytes.map(isize::try_from) {
+            Some(Ok(_)) => Ok(extents().flatten().collect()),
+            _ => Err(Error::Shapes(format!(
+                "`{}` would have shape {shape:?}, which no tensor can have",
+                info.name
+            ))),
+        }
     }
 
     /// A parameter's layout.
@@ -209,10 +240,7 @@ fn check_layout(layout: &Layout, info: &attnc_ir::TensorInfo) -> Result<(), Stri
     Err(if layout.dtype != info.dtype {
         format!("is {}, but the program needs {}", layout.dtype, info.dtype)
     } else if rank != wanted {
-        format!(
-            "has shape {:?} of rank {rank}, but the program needs rank {wanted}",
-            layout.shape()
-        )
+        wrong_rank(layout.shape(), rank, wanted)
     } else if layout.stride_count != rank {
         format!(
             "has {rank} axes but {} strides; give one for each axis",
@@ -234,6 +262,18 @@ fn check_layout(layout: &Layout, info: &attnc_ir::TensorInfo) -> Result<(), Stri
         )
     } else {
         return Ok(());
+    })
+}
+
+fn wrong_rank(shape: &[impl Debug], rank: usize, wanted: usize) -> String {
+    format!("has shape {shape:?} of rank {rank}, but the program needs rank {wanted}")
+}
+
+/// The value of `size`, from the extent of the axis that defines it.
+fn found(program: &Program, size: &SizeInfo, extent: i64) -> Result<i64> {
+    bounded(size, extent.saturating_sub(size.offset), || {
+        let name = &program.tensors[size.tensor].name;
+        format!(" (from axis {} of `{name}`)", size.axis)
     })
 }
 
