@@ -1,0 +1,121 @@
+//! A program with its inputs, and the ways to run it.
+
+use std::path::Path;
+use std::{fmt, fs, io};
+
+use attnc_compiler::{Schedule, Target};
+use attnc_ir::DType;
+use safetensors::tensor::TensorView;
+
+/// One test.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Case {
+    /// A file with one program.
+    pub source: String,
+    pub(crate) inputs: Vec<Input>,
+    pub(crate) settings: Settings,
+}
+
+/// The contents of an `in` or `inout` parameter.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Input {
+    pub name: String,
+    pub dtype: DType,
+    pub shape: Vec<usize>,
+    pub bytes: Vec<u8>,
+}
+
+/// What must not change a result.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Settings {
+    /// 0 leaves it to the runtime.
+    pub splits: u32,
+    pub sim_seed: u64,
+    pub perturb: bool,
+    /// Which of the tiles that `attnc tune` would try; `None` is the compiler's choice.
+    pub tile: Option<usize>,
+}
+
+/// Where a case runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Backend {
+    /// CPU workers.
+    Cpu,
+    /// The interpreter, with the PTX for this target.
+    Sim(Target),
+}
+
+impl Backend {
+    /// The CPU, and both GPU architectures.
+    pub const ALL: &[Backend] = &[
+        Backend::Cpu,
+        Backend::Sim(Target::Sm80),
+        Backend::Sim(Target::Sm90a),
+    ];
+
+    pub(crate) fn target(self) -> Target {
+        match self {
+            Backend::Cpu => Target::Sm80,
+            Backend::Sim(target) => target,
+        }
+    }
+}
+
+impl fmt::Display for Backend {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Backend::Cpu => f.write_str("cpu"),
+            Backend::Sim(target) => target.fmt(f),
+        }
+    }
+}
+
+impl Case {
+    /// Writes `stem.attn` and `stem.safetensors`, and gives the command that runs them.
+    pub fn save(&self, stem: &Path, backend: Backend, schedule: Schedule) -> io::Result<String> {
+        let [source, inputs] = ["attn", "safetensors"].map(|end| stem.with_extension(end));
+        let mut command = format!(
+            "attnc run {} --inputs {} --check",
+            source.display(),
+            inputs.display()
+        );
+        let settings = self.settings;
+        command += &match backend {
+            Backend::Cpu => " --backend cpu".to_owned(),
+            Backend::Sim(target) => format!(
+                " --backend sim --target {target} --sim-seed {}{}",
+                settings.sim_seed,
+                if settings.perturb { " --perturb" } else { "" }
+            ),
+        };
+        if settings.splits > 0 {
+            command += &format!(" --splits {}", settings.splits);
+        }
+        if schedule != Schedule::default() {
+            command += &format!(" --schedule {schedule}");
+        }
+        let views = self.inputs.iter().map(|input| {
+            let view = TensorView::new(stored_as(input.dtype), input.shape.clone(), &input.bytes);
+            (&input.name, view.expect("the bytes fit the shape"))
+        });
+        let tensors = safetensors::serialize(views, None).map_err(io::Error::other)?;
+        fs::write(inputs, tensors)?;
+        fs::write(source, format!("// {command}\n{}", self.source))?;
+        Ok(command)
+    }
+}
+
+fn stored_as(dtype: DType) -> safetensors::Dtype {
+    use safetensors::Dtype;
+    match dtype {
+        DType::F16 => Dtype::F16,
+        DType::Bf16 => Dtype::BF16,
+        DType::F32 => Dtype::F32,
+        DType::F8E4M3 => Dtype::F8_E4M3,
+        DType::I32 => Dtype::I32,
+        DType::U32 => Dtype::U32,
+        DType::I64 => Dtype::I64,
+        DType::U8 => Dtype::U8,
+        DType::Bool => Dtype::BOOL,
+    }
+}

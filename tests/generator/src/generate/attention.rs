@@ -1,0 +1,213 @@
+//! Programs around `attention`.
+
+use attnc_ir::DType;
+
+use super::draft::{Dim, Draft, Tensor};
+use super::integers::Scope;
+use super::sequences::{Problem, Side};
+
+/// The queries that the calls of one program share.
+struct Queries {
+    problem: Problem,
+    side: Side,
+    tensor: Tensor,
+}
+
+/// A call's text, and the keys that it reads.
+struct Call {
+    text: String,
+    keys: Tensor,
+    key_axis: usize,
+}
+
+impl Draft {
+    pub fn attention_program(&mut self) {
+        let problem = self.part("problem", Draft::problem);
+        let side = self.part("query side", |this| this.query_side(&problem));
+        let tensor = self.operand("q", problem.dtype, &side, problem.dim);
+        let mut queries = Queries {
+            problem,
+            side,
+            tensor,
+        };
+        self.maybe("earlier layer", 6, |this| this.earlier_layer(&mut queries));
+        let other = self.maybe("merge", 12, |this| this.call(&queries, true));
+        let call = self.part("call", |this| this.call(&queries, other.is_some()));
+        let text = match other {
+            Some(other) => {
+                let names = ["x", "lse", "x", "lse"].map(|stem| self.name(stem));
+                self.statements.extend([
+                    format!("let ({}) = {}", names[..2].join(", "), call.text),
+                    format!("let ({}) = {}", names[2..].join(", "), other.text),
+                ]);
+                format!("merge({})", names.join(", "))
+            }
+            None => call.text,
+        };
+        // The keys change after they are read, which a fusion must not see.
+        let overwrite = |this: &mut Draft| {
+            if this.inputs.iter().any(|input| input.name == call.keys.name) {
+                this.make_writable(&call.keys);
+                this.scatter_into(&call.keys, call.key_axis);
+            }
+        };
+        self.part("result", |this| {
+            this.result(&queries, &text, |this| {
+                drop(this.maybe("overwrite", 6, overwrite))
+            });
+        });
+    }
+
+    /// Makes the queries the result of another attention.
+    fn earlier_layer(&mut self, queries: &mut Queries) {
+        let value_dim = queries.problem.value_dim;
+        queries.problem.value_dim = queries.problem.dim;
+        let call = self.call(queries, false);
+        queries.problem.value_dim = value_dim;
+        let Tensor { dtype, dims, .. } = queries.tensor.clone();
+        queries.tensor = self.tensor("q", dtype, &dims);
+        self.statements
+            .push(format!("let {} = {}", queries.tensor, call.text));
+    }
+
+    /// Assigns `text` to the outputs, directly or through closures.
+    fn result(&mut self, queries: &Queries, text: &str, between: impl FnOnce(&mut Draft)) {
+        let (rows, dims) = (
+            &queries.side.dims,
+            queries.side.shape(queries.problem.value_dim),
+        );
+        let dtype = if self.choose.chance(25) {
+            self.float_type()
+        } else {
+            queries.problem.dtype
+        };
+        let with_lse = self.choose.chance(40) || text.starts_with("merge");
+        if !self.choose.chance(30) {
+            let mut target = self.output("o", dtype, &dims).name;
+            if with_lse {
+                target = format!("({target}, {})", self.output("lse", DType::F32, rows).name);
+            }
+            self.statements.push(format!("{target} = {text}"));
+            return between(self);
+        }
+        let typed = self.choose.chance(40);
+        let kept = self.tensor("x", queries.problem.dtype, &dims);
+        let lse = self.tensor("lse", DType::F32, rows);
+        self.statements.push(match (with_lse, typed) {
+            (true, _) => format!("let ({}, {}) = {text}", kept.name, lse.name),
+            (false, true) => format!("let {kept} = {text}"),
+            (false, false) => format!("let {} = {text}", kept.name),
+        });
+        between(self);
+        for _ in 0..=self.choose.weighted(&[5, 1]) {
+            self.part("epilogue", |this| {
+                this.epilogue(&kept, with_lse.then_some(&lse), dtype)
+            });
+        }
+    }
+
+    fn epilogue(&mut self, result: &Tensor, lse: Option<&Tensor>, dtype: DType) {
+        let mut dims = result.dims.clone();
+        let mut order: Vec<_> = (0..dims.len()).collect();
+        if self.choose.chance(15) {
+            let axis = self.choose.below(dims.len() - 2);
+            dims.swap(axis, axis + 1);
+            order.swap(axis, axis + 1);
+        }
+        let scope = Scope::over(&dims);
+        let mut at: Vec<_> = order
+            .iter()
+            .map(|&axis| scope.names()[axis].clone())
+            .collect();
+        if self.choose.chance(10) {
+            let axis = self.choose.below(at.len() - 1);
+            at[axis] += " + 1";
+        }
+        let mut value = result.at(&at);
+        if let Some(lse) = lse {
+            let lse = lse.at(&at[..at.len() - 1]);
+            value = format!("({value} * (1.0 + sigmoid(0.25 * {lse})))");
+        }
+        let body = self.varied(&value, &scope, 2);
+        let output = self.output("o", dtype, &dims);
+        self.statements
+            .push(format!("{} = {}", output.name, scope.closure(&body)));
+    }
+
+    fn call(&mut self, queries: &Queries, merged: bool) -> Call {
+        let problem = &queries.problem;
+        let side = self.part("key side", |this| this.key_side(problem));
+        let narrow = self.choose.chance(12) && problem.dtype != DType::F32;
+        let dtype = if narrow { DType::F8E4M3 } else { problem.dtype };
+        let k = self.operand("k", dtype, &side, problem.dim);
+        let v = match self.choose.chance(12) && problem.value_dim <= problem.dim {
+            true => self.first_columns(&k, &side.shape(problem.value_dim)),
+            false => self.operand("v", dtype, &side, problem.value_dim),
+        };
+        let mut arguments = vec![queries.tensor.name.clone(), k.name.clone(), v.name];
+        if !problem.heads_first && (side.row_axis > 0 || queries.side.row_axis > 0) {
+            arguments.push("layout = bshd".to_owned());
+        }
+        arguments.extend([&queries.side.options[..], &side.options].concat());
+        let extents = [
+            &problem.batch,
+            &problem.heads,
+            &queries.side.positions,
+            &side.positions,
+        ];
+        let indices = ["b", "h", "i", "j"].map(String::from).into_iter();
+        let scope = Scope {
+            indices: indices.zip(extents.map(Dim::clone)).collect(),
+            integers: ["kv_len", "q_len", "pos(i)"].map(String::from).to_vec(),
+        };
+        let mask = self.maybe("masked", 75, |this| this.mask(&scope, 2));
+        arguments.extend(mask.map(|mask| format!("\n        mask = |b, h, i, j| {mask}")));
+        let score = self.maybe("score", 40, |this| this.score(&scope, merged));
+        arguments.extend(score.map(|score| format!("\n        score = |s, b, h, i, j| {score}")));
+        let scale = self.maybe("scale", 20, |this| {
+            let factor = this.float(&Scope::default(), 1);
+            format!(
+                "\n        scale = tanh({factor}) * {:?}",
+                1.5 / (problem.dim as f32).sqrt()
+            )
+        });
+        let sink = self.maybe("sink", 15, |this| {
+            let scope = Scope {
+                indices: scope.indices[1..2].to_vec(),
+                integers: Vec::new(),
+            };
+            let logit = this.float(&scope, 1);
+            match this.choose.chance(15) {
+                true => format!("\n        sink = |h| if h % 2 == 0 {{ -inf }} else {{ {logit} }}"),
+                false => format!("\n        sink = |h| {logit}"),
+            }
+        });
+        arguments.extend(scale.into_iter().chain(sink));
+        Call {
+            text: format!("attention({})", arguments.join(", ").replace(" \n", "\n")),
+            keys: k,
+            key_axis: side.row_axis,
+        }
+    }
+
+    fn score(&mut self, scope: &Scope, merged: bool) -> String {
+        let mut score = self.varied("s", scope, 3);
+        self.maybe("slope", 25, |this| {
+            let slope = this.choose.pick(&["0.0625", "exp2(-1.0 - h)", "0.5"]);
+            let distance = this
+                .choose
+                .pick(&["abs(j - pos(i))", "max(i - j, 0)", "min(j, 40)"]);
+            score = format!("{score} - {slope} * {distance}");
+        });
+        self.maybe("removal", 25, |this| {
+            // An f32 `lse` of such a size has too few digits to weigh the sides of a merge.
+            let lowest = ["-inf", "-inf", "-1e30", "-3.4028235e38"];
+            let lowest = this.choose.pick(&lowest[..if merged { 1 } else { 4 }]);
+            score = format!(
+                "if {} {{ {score} }} else {{ {lowest} }}",
+                this.mask(scope, 1)
+            );
+        });
+        score
+    }
+}
