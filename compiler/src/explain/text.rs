@@ -116,7 +116,7 @@ impl Explained<'_> {
             let flag = format!("`--size {}`", open.join(","));
             writeln!(
                 f,
-                "  These leave out what grows: give {flag}, or add `where` bounds."
+                "  These leave out what has no bound: give {flag}, or add `where`."
             )?;
         }
         Ok(())
@@ -130,7 +130,7 @@ impl Explained<'_> {
         });
         let size = match buffer.bytes {
             Ok(bytes) => format!("{:#}", Bytes(bytes)),
-            Err(size) => format!("grows with {}", program.sizes[size].name),
+            Err(_) => "no bound".to_owned(),
         };
         let lifetime = buffer
             .lifetime
@@ -259,7 +259,7 @@ fn tiles(
         f,
         "tiles",
         &format!(
-            "{} queries down and {} keys across, in tiles of {} x {}{which}",
+            "{} x {} (queries down, keys across), in tiles of {} x {}{which}",
             survey.q_len, survey.kv_len, tile.rows, tile.keys
         ),
     )?;

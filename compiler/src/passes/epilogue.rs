@@ -154,7 +154,9 @@ fn seen_as(
 ) -> Tensor {
     let shape = shape(program, result);
     let rank = shape.len();
-    if axes.iter().copied().eq((0..rank).map(Some)) {
+    // An axis that runs with no other has one element.
+    let in_place = |(axis, own): (usize, &Option<usize>)| own.is_none_or(|own| own == axis);
+    if axes.len() == rank && axes.iter().enumerate().all(in_place) {
         return target;
     }
     let offset = program.exprs.int(0);

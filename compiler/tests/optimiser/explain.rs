@@ -1,14 +1,15 @@
 //! What `explain` reports.
 
-use attnc_compiler::Module;
 use attnc_compiler::internal::{self, Explanation};
+use attnc_compiler::{Compiler, Module};
 use serde_json::Value;
 
 use crate::compile;
 
 fn masked(length: u32, mask: &str) -> Module {
+    let blocks = length / 64;
     compile(&format!(
-        "const P = bigbird(16384, 1, 2, 3);
+        "const P = bigbird({blocks}, 1, 2, 3);
         program p(in q: f16[1, 1, N, 64], in doc: i32[N], out o: f16[1, 1, N, 64]) where N <= {length} {{
             o = attention(q, q, q, mask = |i, j| {mask});
         }}"
@@ -44,6 +45,12 @@ fn shares_are_exact_for_short_sequences() {
         ("j / 256 % 2 == 0", [0.5, 0.0, 0.0, 0.0, 0.5]),
         ("j % 2 == 0 && j < 512", [0.0, 0.5, 0.0, 0.5, 0.0]),
         ("j < 256 && doc[i] == doc[j]", [0.0, 0.0, 0.25, 0.75, 0.0]),
+        ("j < 256 || doc[i] == doc[j]", [0.25, 0.0, 0.75, 0.0, 0.0]),
+        (
+            "j < min(max(doc[i], 256), 512)",
+            [0.25, 0.0, 0.25, 0.5, 0.0],
+        ),
+        ("j / 256 % 2 == 0 && doc[j] > 0", [0.0, 0.0, 0.5, 0.0, 0.5]),
         ("j < doc[i]", [0.0, 0.0, 1.0, 0.0, 0.0]),
     ] {
         assert_eq!(shares(1024, mask), (expected, false), "{mask}");
@@ -90,4 +97,21 @@ fn the_picture_has_a_shape_for_each_fate_and_the_ir_follows_each_pass() {
             "scheduling"
         ]
     );
+}
+
+#[test]
+fn each_example_has_its_plan() {
+    insta::glob!("../../../examples", "*.attn", |path| {
+        let module = Compiler::new().compile_file(path).unwrap();
+        assert_eq!(module.warnings(), "");
+        let name = path.file_stem().unwrap().to_str().unwrap();
+        insta::with_settings!({
+            snapshot_path => "../../../snapshots/plans",
+            snapshot_suffix => "",
+            prepend_module_to_snapshot => false,
+            omit_expression => true,
+        }, {
+            insta::assert_snapshot!(name, Explanation::of(&module));
+        });
+    });
 }

@@ -1,6 +1,6 @@
 //! Interval arithmetic over a symbolic tile: bounds on a value, as expressions of the corners.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use attnc_ir::{BinaryOp, Captures, Expr, Range, Type, UnaryOp, Value, Var};
 
@@ -27,6 +27,8 @@ pub(super) struct Tiles<'a, 'p> {
     pub summaries: HashMap<(attnc_ir::Tensor, usize), [attnc_ir::Tensor; 2]>,
     /// For what varies over a tile: its bounds, and about how many integers they span.
     found: HashMap<Value, (Interval, u64)>,
+    /// What is often the same all over a tile, though its bounds are wide when it is not.
+    stepwise: HashSet<Value>,
     leaps: HashMap<Claim, Value>,
 }
 
@@ -37,6 +39,7 @@ impl<'a, 'p> Tiles<'a, 'p> {
             patterns,
             summaries: HashMap::new(),
             found: HashMap::new(),
+            stepwise: HashSet::new(),
             leaps: HashMap::new(),
         };
         tiles.analyse(mask);
@@ -276,13 +279,15 @@ impl<'a, 'p> Tiles<'a, 'p> {
             if !self.varies(*operand) {
                 continue;
             }
-            if self.a.ty(*operand) == Type::Float || self.spread(*operand) >= NOMINAL_TILE {
+            let slow = self.spread(*operand) < NOMINAL_TILE || self.stepwise.contains(operand);
+            if self.a.ty(*operand) == Type::Float || !slow {
                 return None;
             }
             let Interval { low, high } = self.bounds(*operand);
             let single = self.a.equal(low, high);
             (fixed, *operand) = (self.a.and(fixed, single), low);
         }
+        self.stepwise.insert(value);
         let (exact, anything) = (self.a.fold(expr), self.anything(value));
         Some(Interval {
             low: self.a.select(fixed, exact, anything.low),
