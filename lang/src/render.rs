@@ -20,9 +20,10 @@ pub struct Location {
 pub fn render_text(diagnostics: &[Diagnostic], file: &str, source: &str, colour: bool) -> String {
     let shown = source.trim_start_matches('\u{feff}');
     let skipped = source.len() - shown.len();
-    // One byte for another, so that spans hold; a terminal must not obey the file.
-    let obeyed = |c: char| c.is_ascii_control() && !matches!(c, '\t' | '\r' | '\n');
-    let mut cache = (file, Source::from(shown.replace(obeyed, "?")));
+    let mut cache = (
+        file,
+        Source::from(shown.chars().map(inert).collect::<String>()),
+    );
     let place = |span: Span| {
         let [start, end] = [span.start, span.end].map(|at| (at as usize).saturating_sub(skipped));
         (file, start..end)
@@ -100,6 +101,18 @@ impl Location {
             line: 1 + before.matches(['\n', '\r']).count() - before.matches("\r\n").count(),
             column: 1 + line.chars().count(),
         }
+    }
+}
+
+/// Replaces what a terminal would obey, or what would count as a line break in a report alone, by
+/// a character of as many bytes, so that spans hold.
+fn inert(c: char) -> char {
+    match c {
+        '\t' | '\r' | '\n' => c,
+        '\u{2028}' | '\u{2029}' => char::REPLACEMENT_CHARACTER,
+        _ if c.is_ascii_control() => '?',
+        _ if c.is_control() => '¿',
+        _ => c,
     }
 }
 

@@ -4,7 +4,7 @@ use attnc_ir::Type;
 
 /// The known name that is nearest to `name`, unless none is like it.
 pub fn nearest<'a>(name: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
-    let (folded, reach) = (name.to_lowercase(), name.len().div_ceil(2).min(4));
+    let (folded, reach) = (name.to_lowercase(), name.len().div_ceil(2).min(3));
     let candidates = known
         .into_iter()
         .filter(|other| *other != name && other.len().abs_diff(name.len()) <= reach);

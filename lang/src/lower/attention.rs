@@ -113,6 +113,8 @@ impl<'a> Lowerer<'a> {
                 "causal" | "is_causal" => "write `mask = causal`".to_owned(),
                 "mask_mod" | "attn_mask" => "did you mean `mask`?".to_owned(),
                 "score_mod" | "bias" => "did you mean `score`?".to_owned(),
+                "softmax_scale" | "sm_scale" => "did you mean `scale`?".to_owned(),
+                "block_table" | "page_table" => "did you mean `pages`?".to_owned(),
                 other => suggest(other, "options", &known),
             };
             let message = format!("`{}` has no option `{}`", call.callee.text, name.text);
@@ -163,8 +165,7 @@ impl<'a> Lowerer<'a> {
     }
 
     fn lengths(&self, operands: &Operands, extents: &Extents) -> Lengths {
-        let same_rows =
-            self.constant_difference(extents.queries.value, extents.keys.value) == Some(0);
+        let same_rows = self.are_equal(extents.queries.value, extents.keys.value);
         let equal = match (operands.queries(), operands.keys()) {
             (Queries::Packed { offsets }, Keys::Packed { offsets: other }) => offsets == other,
             (Queries::Dense { len }, Keys::Dense { len: other }) => {

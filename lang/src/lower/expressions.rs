@@ -62,7 +62,7 @@ impl<'a> Lowerer<'a> {
         Ok(())
     }
 
-    fn check_extent(&mut self, term: &Term, span: Span) -> Fallible<()> {
+    pub(super) fn check_extent(&mut self, term: &Term, span: Span) -> Fallible<()> {
         let exprs = &self.unit.program.exprs;
         if exprs.count() > limits::OPERATIONS {
             let message = format!("a program has more than {} operations", limits::OPERATIONS);

@@ -219,10 +219,17 @@ impl Lowerer<'_> {
     fn report(&mut self, mut diagnostic: Diagnostic) -> Reported {
         if let (Some(call), Some(primary)) = (self.context.call, &diagnostic.primary)
             && !(call.start..call.end).contains(&primary.span.start)
+            && !self.declares_an_item(call)
         {
             diagnostic = diagnostic.secondary(call, "in this call");
         }
         self.diagnostics.report(diagnostic)
+    }
+
+    /// A function that nothing calls is inlined at its own name.
+    fn declares_an_item(&self, span: Span) -> bool {
+        let item = self.items.by_name.get(&self.source[span.range()]);
+        item.is_some_and(|item| item.name.span == span)
     }
 
     fn fail<T>(&mut self, error: Diagnostic) -> Fallible<T> {

@@ -53,7 +53,11 @@ impl<'a> Lowerer<'a> {
         let (what, help) = match self.items.by_name.get(text).map(|item| &item.kind) {
             Some(ItemKind::Const(value)) => return self.constant_item(name, value),
             Some(ItemKind::Broken | ItemKind::Program(_)) => return Err(Reported),
-            Some(ItemKind::Type(_)) => ("a type", "give the size or the value another name".into()),
+            // No type can stand in a dimension, so `T[T, 8, 64]` has one meaning.
+            Some(ItemKind::Type(_)) if self.context.declares_sizes => {
+                return self.declare_size(name);
+            }
+            Some(ItemKind::Type(_)) => ("a type", "give the value another name".into()),
             Some(ItemKind::Fn(_)) => ("a function", format!("call it: `{text}(...)`")),
             None if text == "inf" => return Ok(self.exprs().float(f32::INFINITY).into()),
             None if self.context.declares_sizes && text != "_" => return self.declare_size(name),

@@ -72,7 +72,9 @@ impl<'a> Lowerer<'a> {
                 if first.as_name().and(operand.as_name()).is_some() {
                     self.warn_if_start_aligned(operator.kind, &sides);
                 }
-                self.binary(*operator, sides)
+                let term = self.binary(*operator, sides)?;
+                self.check_extent(&term, span.to(operand.span))?;
+                Ok(term)
             });
             span = span.to(operand.span);
         }

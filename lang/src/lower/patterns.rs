@@ -148,10 +148,12 @@ impl<'a> Lowerer<'a> {
         let integers = match &term {
             Term::Table(table) => table.integers(),
             Term::List(_) => return self.not_constant(expr.span, "a pattern's list"),
-            _ => None,
+            _ => return Err(self.mismatch(&term, expr.span, "a list of integers")),
         };
-        let integers =
-            integers.ok_or_else(|| self.mismatch(&term, expr.span, "a list of integers"))?;
+        let Some(integers) = integers else {
+            let error = Diagnostic::error(Code::Type, "expected a list of integers");
+            return self.fail(error.primary(expr.span, "this holds floats, bools or rows"));
+        };
         self.spend_steps(integers.len() as u64, expr.span)?;
         Ok(integers)
     }
@@ -271,9 +273,8 @@ impl<'a> Lowerer<'a> {
             (Some(0), None) => (
                 last,
                 format!(
-                    "the offsets end at {}, but there are {}",
-                    offsets[last],
-                    count(total, "index")
+                    "the offsets end at {}, but the number of indices is {total}",
+                    offsets[last]
                 ),
             ),
             (Some(0), Some(at)) => (

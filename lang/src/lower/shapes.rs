@@ -120,6 +120,16 @@ impl<'a> Lowerer<'a> {
         Ok(())
     }
 
+    /// Whether two integers are the same at every launch, as after `where M == N`.
+    pub(super) fn are_equal(&self, a: Value, b: Value) -> bool {
+        let program = &self.unit.program;
+        let equates = |check: &Check| match program.exprs[check.condition] {
+            Node::Binary(BinaryOp::Eq, sides) => sides == [a, b] || sides == [b, a],
+            _ => false,
+        };
+        self.constant_difference(a, b) == Some(0) || program.checks.iter().any(equates)
+    }
+
     /// `problem` says what is wrong if they differ.
     pub(super) fn agree(&mut self, first: &Extent, second: &Extent, problem: &str) -> Fallible<()> {
         match self.constant_difference(first.value, second.value) {

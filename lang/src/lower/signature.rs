@@ -10,6 +10,7 @@ use super::shapes::Use;
 use super::{Lowerer, Term};
 use crate::diagnostic::{Fallible, Reported};
 use crate::syntax::ast::{self, Direction, Expr, Name, Parameter};
+use crate::wording::nearest;
 use crate::{Code, Diagnostic, Span, Spans, limits};
 
 impl<'a> Lowerer<'a> {
@@ -176,23 +177,30 @@ impl<'a> Lowerer<'a> {
                 sources[size.index()].get_or_insert((tensor, axis, sum.constant));
             }
         }
+        let found = (program.sizes.values().zip(&sources)).filter(|each| each.1.is_some());
+        let found: Vec<_> = found.map(|(info, _)| info.name.clone()).collect();
         for (size, source) in self.unit.program.sizes.keys().zip(sources) {
             let info = &mut self.unit.program.sizes[size];
-            if let Some(source) = source {
-                (info.tensor, info.axis, info.offset) = source;
-                continue;
+            match source {
+                Some(source) => (info.tensor, info.axis, info.offset) = source,
+                None => self.refuse_size(size, &found),
             }
-            let name = &info.name;
-            let error = Diagnostic::error(Code::Size, format!("no input gives the size `{name}`"))
-                .primary(
-                    self.unit.spans.sizes[size],
-                    "this is not a `const`, so it is a run-time size",
-                )
-                .help(format!(
-                    "an input needs `{name}` or `{name} + constant` as a dimension"
-                ));
-            self.report(error);
         }
+    }
+
+    fn refuse_size(&mut self, size: Size, found: &[String]) {
+        let name = &self.unit.program.sizes[size].name;
+        let items = self.items.by_name.values();
+        let constants = items.filter(|item| matches!(item.kind, ast::ItemKind::Const(_)));
+        let known = (constants.map(|item| item.name.text)).chain(found.iter().map(String::as_str));
+        let rule = format!("an input needs `{name}` or `{name} + constant` as a dimension");
+        let help = match nearest(name, known) {
+            Some(near) => format!("did you mean `{near}`? If not, {rule}"),
+            None => rule,
+        };
+        let label = "this is not a `const`, so it is a run-time size";
+        let error = Diagnostic::error(Code::Size, format!("no input gives the size `{name}`"));
+        self.report(error.primary(self.unit.spans.sizes[size], label).help(help));
     }
 
     fn as_size(&self, value: Value) -> Option<Size> {

@@ -15,7 +15,7 @@ pub fn read(bytes: &[u8]) -> Result<Loaded, String> {
         .zip(lines)
         .filter(|(_, line)| !is_remark(line))
         .peekable();
-    let title = lines.next_if(|(_, line)| is_title(line));
+    let title = std::iter::from_fn(|| lines.next_if(|(_, line)| is_title(line))).last();
     let Some(&(first_number, first)) = lines.peek() else {
         return Err(match title {
             Some((_, line)) => format!("it holds no numbers, only `{}`", excerpt(line)),
@@ -32,7 +32,12 @@ pub fn read(bytes: &[u8]) -> Result<Loaded, String> {
     }
     let columns = side(cells(first).count())?;
     let (mut pattern, mut runs) = (PatternData::new(columns), Vec::new());
-    for (number, line) in lines {
+    // A title that could as well be a row with a mistake in it is read as one.
+    let mistaken = title.filter(|(_, line)| {
+        let length = cells(line).count();
+        length == columns as usize && 2 * cells(line).filter_map(entry).count() >= length
+    });
+    for (number, line) in mistaken.into_iter().chain(lines) {
         let mut length = 0;
         for cell in cells(line) {
             let entry = entry(cell).filter(|_| columns > 1 || !is_run_together(cell));
@@ -82,7 +87,7 @@ fn cells(line: &str) -> impl Iterator<Item = &str> {
     let line = line.trim_end().trim_end_matches([',', ';']);
     let separator = match () {
         () if line.contains(';') => ';',
-        () if line.trim_start().contains('\t') && !line.contains(",\t") => ';',
+        () if line.trim_start().contains('\t') && !line.contains(",\t") => '\t',
         () => ',',
     };
     let parts = line.split(separator).flat_map(|part| {

@@ -14,10 +14,16 @@ impl<'a> Parser<'a, '_> {
         let mut file = File::default();
         while self.peek() != Kind::End && !self.diagnostics.is_full() {
             let start = self.position();
+            // What is neither of these may be a program, whose statements are no items.
+            let ends_at_semicolon =
+                matches!(self.peek(), Kind::Const | Kind::Fn) || self.at_word("type");
             let item = self.item();
             let broken = |item: &Item| matches!(item.kind, ItemKind::Broken);
             if item.as_ref().map_or(true, broken) {
-                self.recover(start, |_, _, _| false);
+                self.recover(start, |this, braces, _| {
+                    ends_at_semicolon && braces == 0 && this.peek() == Kind::Semicolon
+                });
+                self.eat(Kind::Semicolon);
             }
             file.lost_an_item |= item.is_err();
             file.items.extend(item);
@@ -99,7 +105,15 @@ impl<'a> Parser<'a, '_> {
                 bounds.push(self.expression()?);
             }
         }
-        let open = self.expect(Kind::OpenBrace, "`{`")?.span;
+        if self.peek() != Kind::OpenBrace {
+            let error = self.mismatch("`{`");
+            let is_where = nearest(self.text(self.ahead(0)), ["where"]).is_some();
+            return Err(self.fail(match bounds.is_empty() {
+                true if is_where => error.help("did you mean `where`?"),
+                _ => error,
+            }));
+        }
+        let open = self.advance().span;
         let (mut statements, mut is_whole) = (Vec::new(), true);
         while !self.eat(Kind::CloseBrace) {
             if self.peek() == Kind::End || self.at_item() || self.diagnostics.is_full() {
@@ -202,6 +216,14 @@ impl<'a> Parser<'a, '_> {
         let kind = match (self.peek(), self.ahead(1).kind) {
             (Kind::Let, _) => StatementKind::Let,
             (Kind::Name, Kind::Name) if self.at_word("view") => StatementKind::View,
+            (Kind::Name, Kind::Name) => {
+                let word = self.text(self.ahead(0));
+                let help = match nearest(word, ["let", "view"]) {
+                    Some(meant) => format!("did you mean `{meant}`?"),
+                    None => "a statement is `let`, `view`, `scatter` or an assignment".to_owned(),
+                };
+                return Err(self.fail(self.mismatch("a statement").help(help)));
+            }
             (Kind::Name, Kind::OpenParen) => StatementKind::Effect,
             (Kind::Name, Kind::OpenBracket) => {
                 let message = "a statement cannot write single elements";
