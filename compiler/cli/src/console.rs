@@ -13,7 +13,7 @@ use clap::builder::styling::{AnsiColor, Style};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde_json::json;
 
-use crate::failure::{Failure, Result};
+use crate::failure::{Failure, Result, refuse};
 
 /// Shorter work shows no progress bar.
 const PATIENCE: Duration = Duration::from_millis(500);
@@ -43,9 +43,13 @@ impl Console {
     pub fn print(self, text: impl Display) -> Result {
         let mut out = io::stdout().lock();
         let written = out.write_all(text.to_string().as_bytes());
-        written
-            .and_then(|()| out.flush())
-            .map_err(|cause| Failure::Refused(format!("cannot write to standard output: {cause}")))
+        match written.and_then(|()| out.flush()) {
+            // A reader such as `head` may leave once it has what it wants.
+            Err(cause) if cause.kind() != io::ErrorKind::BrokenPipe => {
+                refuse!("cannot write to standard output: {cause}")
+            }
+            _ => Ok(()),
+        }
     }
 
     pub fn diagnostics(self, report: &Report) {

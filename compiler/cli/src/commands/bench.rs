@@ -64,6 +64,8 @@ impl Bench {
     pub fn run(self, console: Console) -> Result {
         self.backend.validate()?;
         let mut job = self.job.load(Lengths::Full, console)?;
+        let mut outputs = job.outputs();
+        self.trace.iter().try_for_each(|path| outputs.vet(path))?;
         let backend = self.backend.open(&job, console)?;
         let work = internal::work(&job.program, job.arguments.bind())?;
         if self.check {
@@ -78,7 +80,6 @@ impl Bench {
             let ((), events) = trace::record(|| runs.try_for_each(|_| step().map(drop)))?;
             Ok((times, events))
         })?;
-        let mut outputs = job.outputs();
         if let Some(path) = &self.trace {
             outputs.add(path, trace::chrome(&events, &backend.to_string()))?;
         }

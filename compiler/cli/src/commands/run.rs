@@ -47,8 +47,10 @@ impl Run {
             wrong_call!("`--stats` needs `--backend sim`");
         }
         let mut job = self.job.load(Lengths::Ragged, console)?;
-        let backend = self.backend.open(&job, console)?;
         let mut outputs = job.outputs();
+        let paths = [&self.output, &self.stats, &self.trace];
+        (paths.into_iter().flatten()).try_for_each(|path| outputs.vet(path))?;
+        let backend = self.backend.open(&job, console)?;
         if let Some(path) = &self.save_inputs {
             outputs.add(path, tensor_file::write(job.arguments.inputs())?)?;
         }

@@ -1,0 +1,120 @@
+//! Damaged inputs give errors, and a failure never damages an output.
+
+use std::os::unix::fs::symlink;
+
+use crate::Folder;
+
+const RUN: &str = "run two.attn --program scale --backend sim";
+
+/// A tensor file with this header, and so many bytes of data.
+fn tensor_file(header: &str, bytes: usize) -> Vec<u8> {
+    let length = (header.len() as u64).to_le_bytes();
+    [&length, header.as_bytes(), &vec![0; bytes]].concat()
+}
+
+#[test]
+fn a_full_disk_or_a_kill_leaves_the_old_files() {
+    let folder = Folder::new();
+    for command in [
+        "compile p.attn -o a --header b",
+        "run p.attn --backend sim --size N=64 --stats a -o b",
+    ] {
+        folder.write("a", "old");
+        // Past the limit a write fails if the signal is ignored, and kills the process if not.
+        let limited = format!("ulimit -c 0; ulimit -f 2; exec $0 {command}");
+        let full = folder.shell(&format!("trap '' XFSZ; {limited}"));
+        full.fails(1, "cannot write `");
+        assert_eq!(
+            (folder.made(), &*folder.text("a")),
+            (vec!["a".into()], "old")
+        );
+
+        assert_eq!(folder.shell(&limited).status, None);
+        assert!(folder.text("a") == "old" && !folder.path("b").exists());
+        folder.shell("rm .tmp*").ok();
+    }
+}
+
+#[test]
+fn a_refusal_writes_nothing() {
+    let folder = Folder::new();
+    folder.write("old", "old");
+    for (words, why) in [
+        ("compile p.attn -o old -D D=0", "p.attn:"),
+        ("compile p.attn -o old --header no/p.h", "does not exist"),
+        ("compile p.attn -o old --header .", "is a folder"),
+        ("run p.attn --backend cuda --save-inputs new -o old", "CUDA"),
+    ] {
+        folder.attnc(words).fails(1, why);
+        assert_eq!(folder.text("old"), "old");
+        assert_eq!(folder.made(), ["old"]);
+    }
+}
+
+#[test]
+fn an_output_can_be_a_link_or_a_stream() {
+    let folder = Folder::new();
+    folder.write("real", "old");
+    symlink("real", folder.path("link")).unwrap();
+    folder.attnc("compile p.attn -o link").ok();
+    assert!(folder.path("link").is_symlink());
+    assert!(folder.attnc("compile p.attn -o /dev/stdout").ok() == folder.text("real"));
+}
+
+#[test]
+fn a_reader_may_leave_early() {
+    let outcome = Folder::new().shell("$0 explain p.attn | true");
+    assert_eq!(outcome.err, "");
+}
+
+#[test]
+fn a_damaged_tensor_file_is_refused_with_its_cause() {
+    let folder = Folder::new();
+    let header = |x: &str| {
+        let by = r#""by":{"dtype":"F32","shape":[],"data_offsets":[0,4]}"#;
+        format!(r#"{{{by},"x":{{{x},"data_offsets":[4,12]}}}}"#)
+    };
+    let good = header(r#""dtype":"F32","shape":[2]"#);
+    let with = |x| tensor_file(&header(x), 12);
+    let run = format!("{RUN} --inputs in -o out");
+    for (bytes, why) in [
+        (Vec::new(), "it is empty"),
+        (b"\x93NUMPY\x01\x00v\x00".to_vec(), "NumPy"),
+        (b"PK\x03\x04 and so on".to_vec(), "torch.save"),
+        (vec![0xff; 64], "not a safetensors file"),
+        (tensor_file(&good, 11), "cut short"),
+        (tensor_file(&good, 13), "its length"),
+        (tensor_file("{oops", 0), "header is damaged"),
+        (tensor_file("{}", 0), "`x` is missing"),
+        (with(r#""dtype":"F32","shape":[3]"#), "header is damaged"),
+        (
+            with(r#""dtype":"F32","shape":[4294967296,4294967296]"#),
+            "damaged",
+        ),
+        (with(r#""dtype":"F16","shape":[4]"#), "needs f32"),
+        (with(r#""dtype":"F32","shape":[1,2]"#), "rank 1"),
+    ] {
+        folder.write("in", bytes);
+        folder.attnc(&run).fails(1, why);
+        assert_eq!(folder.made(), ["in"]);
+    }
+    let whole = tensor_file(&good, 12);
+    for length in (0..whole.len()).step_by(7) {
+        folder.write("in", &whole[..length]);
+        folder.attnc(&run).fails(1, "`in`");
+    }
+    folder.write("in", whole);
+    folder.attnc(&run).ok();
+}
+
+#[test]
+fn a_damaged_module_is_refused() {
+    let folder = Folder::new();
+    folder.attnc("compile p.attn -o p.ptx").ok();
+    let whole = folder.bytes("p.ptx");
+    for length in [0, 10, 500, whole.len() / 2, whole.len() - 10] {
+        folder.write("cut.ptx", &whole[..length]);
+        let outcome = folder.attnc("run cut.ptx --backend sim --size N=8");
+        outcome.fails(1, "error: ");
+    }
+}
