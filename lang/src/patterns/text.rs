@@ -22,14 +22,18 @@ pub fn read(bytes: &[u8]) -> Result<Loaded, String> {
             None => "it holds no rows".to_owned(),
         });
     };
-    if first.starts_with([',', ';', '\t'])
-        && counts_up(cells(first).filter(|cell| !cell.is_empty()))
+    // As pandas writes a table: an empty corner, and below it the numbers of the rows.
+    let has_corner = |line: &str| cells(line).next() == Some("");
+    let are_rows_numbered = |skipped| {
+        let rows = lines.clone().skip(skipped);
+        counts_up(rows.filter_map(|(_, line)| cells(line).next()))
+    };
+    if (has_corner(first) && counts_up(cells(first).skip(1)) && are_rows_numbered(1))
+        || (title.is_some_and(|(_, line)| has_corner(line)) && are_rows_numbered(0))
     {
-        return Err(
-            "its rows and columns are numbered; save it with `index=False, header=False`"
-                .to_owned(),
-        );
+        return Err("its rows are numbered; save it with `index=False, header=False`".to_owned());
     }
+    let may_be_numbered = are_rows_numbered(0);
     let columns = side(cells(first).count())?;
     let (mut pattern, mut runs) = (PatternData::new(columns), Vec::new());
     // A title that could as well be a row with a mistake in it is read as one.
@@ -56,9 +60,16 @@ pub fn read(bytes: &[u8]) -> Result<Loaded, String> {
         side(pattern.rows() as usize + 1)?;
         push_row(&mut pattern, runs.drain(..))?;
     }
-    let doubt = (columns > 2 && counts_up(cells(first))).then(|| {
-        format!("line {first_number} looks like column numbers, but is read as a row; save it with `header=False`")
-    });
+    let doubt = if columns > 2 && counts_up(cells(first)) {
+        Some(format!(
+            "line {first_number} looks like column numbers, but is read as a row; save it with `header=False`"
+        ))
+    } else if pattern.rows() > 2 && may_be_numbered {
+        let doubt = "each line seems to start with its number, which is read as an entry";
+        Some(format!("{doubt}; save it with `index=False`"))
+    } else {
+        None
+    };
     Ok(Loaded { pattern, doubt })
 }
 
@@ -76,10 +87,11 @@ fn is_title(line: &str) -> bool {
     2 * words.count() >= cells(line).count() && cells(line).next().and_then(entry).is_none()
 }
 
+/// Whether the cells are 0, 1, 2 and so on, or 1, 2, 3.
 fn counts_up<'t>(cells: impl Iterator<Item = &'t str>) -> bool {
-    cells
-        .enumerate()
-        .all(|(number, cell)| cell.parse() == Ok(number))
+    let mut numbers = cells.map(|cell| cell.parse::<usize>().ok());
+    let first = numbers.next().flatten().filter(|&first| first <= 1);
+    first.is_some_and(|first| numbers.zip(first + 1..).all(|(cell, n)| cell == Some(n)))
 }
 
 /// Beside semicolons or tabs, a comma is a decimal point.
