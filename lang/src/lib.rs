@@ -12,6 +12,8 @@ mod patterns;
 mod render;
 mod source;
 mod syntax;
+#[cfg(test)]
+mod vocabulary;
 mod wording;
 
 pub use diagnostic::{Code, Diagnostic, Label, Severity};

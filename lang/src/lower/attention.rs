@@ -11,7 +11,7 @@ use crate::syntax::ast::{Call, Expr};
 use crate::wording::suggest;
 use crate::{Code, Diagnostic};
 
-pub(crate) const OPTIONS: [&str; 10] = [
+pub(super) const OPTIONS: [&str; 10] = [
     "mask",
     "score",
     "scale",

@@ -281,3 +281,9 @@ fn all<T>(results: impl IntoIterator<Item = Fallible<T>>) -> Fallible<Vec<T>> {
     }
     if failed { Err(Reported) } else { Ok(values) }
 }
+
+/// The built-in functions, and the options of `attention`.
+#[cfg(test)]
+pub fn built_in_names() -> impl Iterator<Item = &'static str> {
+    builtins::Builtin::names().chain(attention::OPTIONS)
+}
