@@ -137,6 +137,7 @@ static void draw(attnc_layout *layout, const attnc_parameter *parameter, attnc_t
     *given = tensor((size_t)(rand() % 60), parameter->dtype, 3, rand() % 5, 1 + rand() % 3, 1 + rand() % 3, 0);
     given->strides = strides;
     OK(attnc_bind(layout, parameter, given, &error));
+    given->strides = NULL;
     for (a = 0; a < given->shape[0]; a++)
         for (b = 0; b < given->shape[1]; b++)
             for (byte = 0; byte < given->shape[2] * element; byte++)

@@ -1,6 +1,7 @@
 //! The generated bindings, used as an engine would use them.
 
 use std::error::Error;
+use std::iter::repeat_with;
 use std::process::Command;
 
 use attnc_compiler::{Compiler, Target, internal};
@@ -15,13 +16,12 @@ const KEYS: [usize; 4] = [2, 2, 150, 64];
 const USED: [i32; 2] = [150, 97];
 const SCALE: f32 = 0.2;
 
-fn wave(shape: [usize; 4], step: f32) -> Vec<f16> {
-    let positions = 0..shape.iter().product();
-    Vec::from_iter(positions.map(|n: usize| f16::from_f32((n as f32 * step).sin())))
-}
-
 fn inputs() -> [Vec<f16>; 3] {
-    [wave(QUERIES, 0.37), wave(KEYS, 0.41), wave(KEYS, 0.73)]
+    let mut rng = fastrand::Rng::with_seed(1);
+    [QUERIES, KEYS, KEYS].map(|shape| {
+        let elements = repeat_with(|| f16::from_f32(4.0 * rng.f32() - 2.0));
+        elements.take(shape.iter().product()).collect()
+    })
 }
 
 /// An element may be off by 0.003 times the largest in its row.

@@ -3,7 +3,7 @@ use attnc_runtime::cpu::{self, Pool};
 use attnc_runtime::{Access, DType, Module, Options, cuda};
 use attnc_tests::step::{self, OnHost};
 
-use crate::{gpu, refusal};
+use crate::{gpu, program, refusal};
 
 #[test]
 fn a_module_describes_its_programs() {
@@ -37,6 +37,21 @@ fn a_module_of_every_format_still_runs() {
         plan.run(&mut device.args(&stream)).unwrap();
         device.assert_follows(&compiled, &inputs);
     }
+}
+
+#[test]
+fn the_shape_of_an_output_follows_from_the_inputs() {
+    let program = program(
+        "program pad(in x: f32[N + 1, 4], out y: f32[2 * N - 3, N, N * N]) { y = |_, _, _| x[0, 0]; }",
+    );
+    let y = |x: &'static [usize]| program.shape_of("y", |name| (name == "x").then_some(x));
+    assert_eq!(y(&[6, 4]).unwrap(), [7, 5, 25]);
+    refusal(y(&[6]), &["`x` has shape [6]", "rank 2"]);
+    refusal(y(&[0, 4]), &["`N` is -1"]);
+    refusal(y(&[2, 4]), &["`y` would have shape [-1, 1, 1]"]);
+    refusal(y(&[1 << 29, 4]), &["`y`", "no tensor can have"]);
+    refusal(program.shape_of("y", |_| None), &["`x` is missing"]);
+    refusal(program.shape_of("z", |_| None), &["`z` is not a parameter"]);
 }
 
 #[test]
