@@ -1,8 +1,16 @@
 //! One program, ready to run.
 
-use attnc_ir::{Compiled, Tensor};
+use attnc_ir::{Compiled, Evaluator, Op, Program, Tensor};
 
 use crate::Level;
+use crate::attention::Attender;
+use crate::code::{Code, Context, Shape};
+use crate::elementwise::{self, Grid};
+use crate::memory::Memory;
+use crate::workers::Seats;
+
+/// The rectangles of a tensor closure that a worker takes at a time.
+const PIECES_IN_TASK: usize = 8;
 
 /// The threads that share an operation.
 pub trait Team {
@@ -32,22 +40,50 @@ pub struct Tiles {
 }
 
 /// A program's bytecode, workspace and scratch.
-pub struct Engine {}
+pub struct Engine {
+    compiled: Compiled,
+    level: Level,
+    memory: Memory,
+    evaluator: Evaluator,
+    steps: Vec<Step>,
+}
+
+/// What an operation keeps between runs.
+enum Step {
+    Elementwise(Seats<Code>),
+    Attention(Box<Attender>),
+}
 
 impl Engine {
     /// Prepares a program that verifies, for at most `workers` threads.
-    pub fn new(_: &Compiled, _workers: usize, _: Level) -> Engine {
-        Engine {}
+    pub fn new(compiled: &Compiled, workers: usize, level: Level) -> Engine {
+        let program = &compiled.program;
+        let steps = (program.ops.iter()).map(|op| Step::new(program, op, workers, level));
+        Engine {
+            compiled: compiled.clone(),
+            level,
+            memory: Memory::new(program),
+            evaluator: Evaluator::default(),
+            steps: steps.collect(),
+        }
     }
 
     /// Sets the run-time sizes and the key split (0 lets the shapes decide), and unbinds every
-    /// parameter. It allocates only if the workspace must grow.
-    pub fn resize(&mut self, _sizes: &[i64], _splits: u32) -> Result<(), Error> {
+    /// parameter.
+    pub fn resize(&mut self, sizes: &[i64], splits: u32) -> Result<(), Error> {
+        (self.memory).resize(&self.compiled, sizes, &mut self.evaluator)?;
+        for step in &mut self.steps {
+            if let Step::Attention(attender) = step {
+                attender.splits = splits as usize;
+            }
+        }
         Ok(())
     }
 
     /// Says where a parameter's first element is, and its strides in elements.
-    pub fn bind(&mut self, _: Tensor, _address: *mut u8, _strides: &[i64]) {}
+    pub fn bind(&mut self, tensor: Tensor, address: *mut u8, strides: &[i64]) {
+        self.memory.bind(tensor, address, strides);
+    }
 
     /// Runs the operation at `index` in `Program::ops`. An attention gives its tile counts.
     ///
@@ -56,7 +92,55 @@ impl Engine {
     /// and aligned for each of its elements. What the program writes is writable, overlaps nothing
     /// and is used by nobody else, and nobody writes the rest.
     #[allow(unsafe_code)]
-    pub unsafe fn run(&mut self, _index: usize, _: &dyn Team) -> Result<Option<Tiles>, Error> {
-        Err(Error::Worker("this build has no CPU kernels".into()))
+    pub unsafe fn run(&mut self, index: usize, team: &dyn Team) -> Result<Option<Tiles>, Error> {
+        let (program, memory) = (&self.compiled.program, &self.memory);
+        let context = Context {
+            program,
+            memory,
+            level: self.level,
+        };
+        self.evaluator.forget();
+        match (&program.ops[index], &mut self.steps[index]) {
+            (Op::Attention(op), Step::Attention(attender)) => {
+                return attender
+                    .run(context, op, &mut self.evaluator, team)
+                    .map(Some);
+            }
+            (Op::Map(map), Step::Elementwise(seats)) => {
+                let grid = Grid::new(memory.stored(map.target).shape().iter().copied());
+                let (pieces, step) = (grid.pieces(), PIECES_IN_TASK);
+                seats.run(team, usize::MAX, pieces.div_ceil(step), |code, queue| {
+                    let taken = queue.flat_map(|task| task * step..pieces.min((task + 1) * step));
+                    elementwise::map(context, map, &grid, code, taken);
+                })
+            }
+            (Op::Scatter(scatter), Step::Elementwise(seats)) => {
+                let extents = scatter.shape.iter();
+                let grid = Grid::new(extents.map(|&n| self.evaluator.int(program, memory, n)));
+                seats.run(team, 1, 1, |code, _| {
+                    elementwise::scatter(context, scatter, &grid, code)
+                })
+            }
+            _ => unreachable!("each step was made from its operation"),
+        }
+        .map(|()| None)
+    }
+}
+
+impl Step {
+    fn new(program: &Program, op: &Op, workers: usize, level: Level) -> Step {
+        let exprs = &program.exprs;
+        match op {
+            Op::Map(map) => {
+                let rank = program.tensors[map.target].shape.len();
+                let code = elementwise::compile(exprs, &[(map.value, Shape::Full)], rank);
+                Step::Elementwise(Seats::new(workers, code))
+            }
+            Op::Scatter(scatter) => {
+                Step::Elementwise(Seats::new(1, elementwise::compile_scatter(exprs, scatter)))
+            }
+            Op::Attention(op) => Step::Attention(Attender::new(program, op, workers, level).into()),
+            Op::Merge(_) => unreachable!("an optimised program has no merge"),
+        }
     }
 }

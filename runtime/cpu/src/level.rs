@@ -83,6 +83,14 @@ impl Level {
         levels
     }
 
+    /// The lanes in a vector.
+    pub(crate) fn lanes(self) -> usize {
+        fn of<S: crate::simd::Simd>(_: S) -> usize {
+            S::LANES
+        }
+        with_simd!(self, simd => of(simd))
+    }
+
     /// Its name, such as `avx2`.
     pub fn name(self) -> &'static str {
         match (self.vectors, self.pairs) {

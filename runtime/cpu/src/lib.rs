@@ -3,9 +3,16 @@
 //! Internal: this crate serves `attnc-runtime`, and promises nothing between versions.
 #![doc(hidden)]
 
+mod attention;
+mod buffer;
+mod code;
+mod elementwise;
 mod engine;
 mod level;
+mod memory;
 mod simd;
+mod tensor;
+mod workers;
 
 pub use engine::{Engine, Error, Team, Tiles};
 pub use level::Level;

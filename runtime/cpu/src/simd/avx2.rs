@@ -40,15 +40,10 @@ impl Simd for Avx2 {
         fn div(a: __m256, b: __m256) -> __m256 = _mm256_div_ps(a, b);
         fn mul_add(a: __m256, b: __m256, c: __m256) -> __m256 = _mm256_fmadd_ps(a, b, c);
         fn max(a: __m256, b: __m256) -> __m256 = _mm256_max_ps(a, b);
-        fn floor(x: __m256) -> __m256 = _mm256_floor_ps(x);
-        fn scale(x: __m256, exponent: __m256) -> __m256 = {
-            let whole = _mm256_cvttps_epi32(_mm256_floor_ps(exponent));
-            let biased = _mm256_add_epi32(whole, _mm256_set1_epi32(127));
-            _mm256_mul_ps(x, _mm256_castsi256_ps(_mm256_slli_epi32::<23>(biased)))
-        };
+        fn low_bits_as_exponent(x: __m256) -> __m256 =
+            _mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256(x)));
         fn less(a: __m256, b: __m256) -> __m256 = _mm256_cmp_ps::<_CMP_LT_OQ>(a, b);
         fn select(mask: __m256, yes: __m256, no: __m256) -> __m256 = _mm256_blendv_ps(no, yes, mask);
-        fn any(mask: __m256) -> bool = _mm256_movemask_ps(mask) != 0;
         fn sums(v: [__m256; 4]) -> [f32; 4] = {
             let all = _mm256_hadd_ps(_mm256_hadd_ps(v[0], v[1]), _mm256_hadd_ps(v[2], v[3]));
             let sums = _mm_add_ps(_mm256_castps256_ps128(all), _mm256_extractf128_ps::<1>(all));
@@ -86,8 +81,14 @@ impl Simd for Avx2 {
                     let at = from.as_ptr().add(row * from_pitch + column);
                     *v = _mm256_loadu2_m128(at.add(4 * from_pitch), at);
                 }
-                let low = (_mm256_unpacklo_ps(v[0], v[1]), _mm256_unpacklo_ps(v[2], v[3]));
-                let high = (_mm256_unpackhi_ps(v[0], v[1]), _mm256_unpackhi_ps(v[2], v[3]));
+                let low = (
+                    _mm256_unpacklo_ps(v[0], v[1]),
+                    _mm256_unpacklo_ps(v[2], v[3]),
+                );
+                let high = (
+                    _mm256_unpackhi_ps(v[0], v[1]),
+                    _mm256_unpackhi_ps(v[2], v[3]),
+                );
                 for (row, (a, b)) in [(column, low), (column + 2, high)] {
                     let at = to.as_mut_ptr().add(row * to_pitch);
                     _mm256_storeu_ps(at, _mm256_shuffle_ps::<0x44>(a, b));

@@ -53,8 +53,6 @@ impl Avx512Bf16 {
     }
 }
 
-const ROUND_DOWN: i32 = _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC;
-
 impl Simd for Avx512 {
     type Vector = __m512;
     type Mask = __mmask16;
@@ -79,9 +77,8 @@ impl Simd for Avx512 {
         fn div(a: __m512, b: __m512) -> __m512 = _mm512_div_ps(a, b);
         fn mul_add(a: __m512, b: __m512, c: __m512) -> __m512 = _mm512_fmadd_ps(a, b, c);
         fn max(a: __m512, b: __m512) -> __m512 = _mm512_max_ps(a, b);
-        fn floor(x: __m512) -> __m512 = _mm512_roundscale_ps::<ROUND_DOWN>(x);
-        fn fraction(x: __m512) -> __m512 = _mm512_reduce_ps::<ROUND_DOWN>(x);
-        fn scale(x: __m512, exponent: __m512) -> __m512 = _mm512_scalef_ps(x, exponent);
+        fn low_bits_as_exponent(x: __m512) -> __m512 =
+            _mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_castps_si512(x)));
         fn less(a: __m512, b: __m512) -> __mmask16 = _mm512_cmp_ps_mask::<_CMP_LT_OQ>(a, b);
         fn select(mask: __mmask16, yes: __m512, no: __m512) -> __m512 =
             _mm512_mask_blend_ps(mask, no, yes);
@@ -116,11 +113,6 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
-    fn any(self, mask: __mmask16) -> bool {
-        mask != 0
-    }
-
-    #[inline(always)]
     fn transpose(self, from: &[f32], from_pitch: usize, to: &mut [f32], to_pitch: usize) {
         assert!(from.len() >= 15 * from_pitch + 16 && to.len() >= 15 * to_pitch + 16);
         // SAFETY: `self` proves the instructions, and both squares lie within their slices.
@@ -135,8 +127,14 @@ impl Simd for Avx512 {
                     *v = _mm512_insertf32x4::<2>(*v, _mm_loadu_ps(at.add(2 * step)));
                     *v = _mm512_insertf32x4::<3>(*v, _mm_loadu_ps(at.add(3 * step)));
                 }
-                let low = (_mm512_unpacklo_ps(v[0], v[1]), _mm512_unpacklo_ps(v[2], v[3]));
-                let high = (_mm512_unpackhi_ps(v[0], v[1]), _mm512_unpackhi_ps(v[2], v[3]));
+                let low = (
+                    _mm512_unpacklo_ps(v[0], v[1]),
+                    _mm512_unpacklo_ps(v[2], v[3]),
+                );
+                let high = (
+                    _mm512_unpackhi_ps(v[0], v[1]),
+                    _mm512_unpackhi_ps(v[2], v[3]),
+                );
                 for (row, (a, b)) in [(column, low), (column + 2, high)] {
                     let at = to.as_mut_ptr().add(row * to_pitch);
                     _mm512_storeu_ps(at, _mm512_shuffle_ps::<0x44>(a, b));

@@ -32,26 +32,28 @@ pub(crate) trait Float: Pod {
             to.copy_from_slice(&wide[..from.len()]);
         }
     }
-
-    #[inline(always)]
-    fn widen_one<S: Simd>(self, simd: S) -> f32 {
-        let mut wide = [0.0; MAX_LANES];
-        // SAFETY: the array is as long as the longest vector.
-        simd.store(&mut wide, unsafe {
-            Self::read(simd, [self; MAX_LANES].as_ptr())
-        });
-        wide[0]
-    }
 }
 
 /// Evaluates `$body` with `$T` as the [`Float`] for an element type. A `u8` holds an `f8e4m3`.
 macro_rules! with_float {
     ($dtype:expr, $T:ident => $body:expr) => {
         match $dtype {
-            attnc_ir::DType::F16 => { type $T = half::f16; $body }
-            attnc_ir::DType::Bf16 => { type $T = half::bf16; $body }
-            attnc_ir::DType::F8E4M3 => { type $T = u8; $body }
-            _ => { type $T = f32; $body }
+            attnc_ir::DType::F16 => {
+                type $T = half::f16;
+                $body
+            }
+            attnc_ir::DType::Bf16 => {
+                type $T = half::bf16;
+                $body
+            }
+            attnc_ir::DType::F8E4M3 => {
+                type $T = u8;
+                $body
+            }
+            _ => {
+                type $T = f32;
+                $body
+            }
         }
     };
 }

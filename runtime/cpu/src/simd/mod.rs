@@ -10,6 +10,7 @@ mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
 pub(crate) mod convert;
+pub(crate) mod math;
 
 #[cfg(target_arch = "aarch64")]
 mod neon;
@@ -83,13 +84,10 @@ pub(crate) trait Simd: Copy + Send + Sync {
     fn mul_add(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
     /// Gives `b` where `a` is NaN.
     fn max(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
-    /// For values below 2^22 in size.
-    fn floor(self, x: Self::Vector) -> Self::Vector;
-    /// `x * 2^floor(exponent)`, for exponents from -126 to 127.
-    fn scale(self, x: Self::Vector, exponent: Self::Vector) -> Self::Vector;
+    /// Moves the lowest bits to where the exponent is.
+    fn low_bits_as_exponent(self, x: Self::Vector) -> Self::Vector;
     fn less(self, a: Self::Vector, b: Self::Vector) -> Self::Mask;
     fn select(self, mask: Self::Mask, yes: Self::Vector, no: Self::Vector) -> Self::Vector;
-    fn any(self, mask: Self::Mask) -> bool;
     /// The sum of each vector's lanes.
     fn sums(self, vectors: [Self::Vector; 4]) -> [f32; 4];
 
@@ -107,12 +105,6 @@ pub(crate) trait Simd: Copy + Send + Sync {
                 to[column * to_pitch + row] = from[row * from_pitch + column];
             }
         }
-    }
-
-    /// `x - floor(x)`.
-    #[inline(always)]
-    fn fraction(self, x: Self::Vector) -> Self::Vector {
-        self.sub(x, self.floor(x))
     }
 
     /// The first lanes of a slice.

@@ -47,15 +47,11 @@ impl Simd for Neon {
         fn div(a: float32x4_t, b: float32x4_t) -> float32x4_t = vdivq_f32(a, b);
         fn mul_add(a: float32x4_t, b: float32x4_t, c: float32x4_t) -> float32x4_t = vfmaq_f32(c, a, b);
         fn max(a: float32x4_t, b: float32x4_t) -> float32x4_t = vmaxnmq_f32(a, b);
-        fn floor(x: float32x4_t) -> float32x4_t = vrndmq_f32(x);
-        fn scale(x: float32x4_t, exponent: float32x4_t) -> float32x4_t = {
-            let biased = vaddq_s32(vcvtmq_s32_f32(exponent), vdupq_n_s32(127));
-            vmulq_f32(x, vreinterpretq_f32_s32(vshlq_n_s32::<23>(biased)))
-        };
+        fn low_bits_as_exponent(x: float32x4_t) -> float32x4_t =
+            vreinterpretq_f32_u32(vshlq_n_u32::<23>(vreinterpretq_u32_f32(x)));
         fn less(a: float32x4_t, b: float32x4_t) -> uint32x4_t = vcltq_f32(a, b);
         fn select(mask: uint32x4_t, yes: float32x4_t, no: float32x4_t) -> float32x4_t =
             vbslq_f32(mask, yes, no);
-        fn any(mask: uint32x4_t) -> bool = vmaxvq_u32(mask) != 0;
         fn sums(v: [float32x4_t; 4]) -> [f32; 4] = {
             let sums = vpaddq_f32(vpaddq_f32(v[0], v[1]), vpaddq_f32(v[2], v[3]));
             std::mem::transmute::<float32x4_t, [f32; 4]>(sums)

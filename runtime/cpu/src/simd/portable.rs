@@ -12,9 +12,6 @@ pub(crate) struct Portable;
 
 type Vector = [f32; 4];
 
-/// Adding it leaves a small float's nearest integer in the low bits.
-const ROUNDER: f32 = 1.5 * (1 << 23) as f32;
-
 macro_rules! lanewise {
     ($(fn $name:ident($($argument:ident),*) = $body:expr;)*) => {$(
         #[inline(always)]
@@ -25,13 +22,6 @@ macro_rules! lanewise {
             })
         }
     )*};
-}
-
-/// Without a rounding instruction, `f32::floor` is a call.
-#[inline(always)]
-fn floor(x: f32) -> f32 {
-    let nearest = (x + ROUNDER) - ROUNDER;
-    nearest - if nearest > x { 1.0 } else { 0.0 }
 }
 
 impl Simd for Portable {
@@ -52,8 +42,7 @@ impl Simd for Portable {
         fn div(a, b) = a / b;
         fn mul_add(a, b, c) = a * b + c;
         fn max(a, b) = if a > b { a } else { b };
-        fn floor(x) = floor(x);
-        fn scale(x, exponent) = x * f32::from_bits((floor(exponent) + (ROUNDER + 127.0)).to_bits() << 23);
+        fn low_bits_as_exponent(x) = f32::from_bits(x.to_bits() << 23);
     }
 
     #[inline(always)]
@@ -69,11 +58,6 @@ impl Simd for Portable {
     #[inline(always)]
     fn select(self, mask: [bool; 4], yes: Vector, no: Vector) -> Vector {
         from_fn(|lane| if mask[lane] { yes[lane] } else { no[lane] })
-    }
-
-    #[inline(always)]
-    fn any(self, mask: [bool; 4]) -> bool {
-        mask != [false; 4]
     }
 
     #[inline(always)]

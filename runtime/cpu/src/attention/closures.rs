@@ -1,0 +1,293 @@
+//! Which keys a task's rows see, and what their scores become.
+
+use std::ops::Range;
+
+use attnc_ir::{Attention, Evaluator, Expr, Program, SizesOnly, TileTests, Value, Var};
+
+use super::operands::{Operands, Place};
+use super::schedule::{Sequence, Task};
+use crate::code::{Code, Extent, SIDE, Shape};
+use crate::level::with_simd;
+use crate::simd::{Simd, vectorised};
+
+/// The rows of the task at hand. The last one is repeated to fill the last strip.
+#[derive(Clone)]
+pub(super) struct Rows {
+    pub query: [i64; SIDE],
+    pub head: [i64; SIDE],
+    /// The task's keys that a row may see; both are 0 if there are none.
+    pub first: [usize; SIDE],
+    pub end: [usize; SIDE],
+}
+
+/// The keys that some rows see.
+#[derive(Clone, Default)]
+pub(super) struct Reach {
+    pub any: Range<usize>,
+    pub all: Range<usize>,
+}
+
+/// How much of a tile the residual mask keeps.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Kept {
+    Nothing,
+    Some,
+    All,
+}
+
+/// Some of the task's rows against some keys.
+#[derive(Clone)]
+pub(super) struct Tile {
+    pub rows: Range<usize>,
+    pub keys: Range<usize>,
+}
+
+/// One worker's bytecode for the mask and the score.
+#[derive(Clone)]
+pub(super) struct Closures {
+    pub rows: Rows,
+    /// How rows lie in a tile's scores: keys take the other side.
+    row_side: Shape,
+    evaluator: Evaluator,
+    range: Code,
+    residual: Option<(TileTests, Code)>,
+    score: Option<Code>,
+}
+
+impl Rows {
+    pub fn place(&self, operands: &Operands, sequence: &Sequence, row: usize) -> Place {
+        Place {
+            outer: if operands.packs_queries() {
+                0
+            } else {
+                sequence.index
+            },
+            head: self.head[row] as usize,
+            row: sequence.q_start + self.query[row] as usize,
+        }
+    }
+
+    pub fn fill(&mut self, operands: &Operands, task: &Task, padded: usize) {
+        let (group, count) = (operands.group, task.rows.len());
+        let (mut query, mut member) = (task.rows.start / group, task.rows.start % group);
+        for row in 0..padded {
+            (self.query[row], self.head[row]) =
+                (query as i64, (task.kv_head * group + member) as _);
+            member += usize::from(row + 1 < count);
+            if member == group {
+                (query, member) = (query + 1, 0);
+            }
+        }
+    }
+
+    pub fn reach(&self, rows: Range<usize>) -> Reach {
+        let (mut any, mut all) = ((usize::MAX, 0), (0, usize::MAX));
+        for (&first, &end) in self.first[rows.clone()].iter().zip(&self.end[rows]) {
+            any = (
+                if end > 0 { any.0.min(first) } else { any.0 },
+                any.1.max(end),
+            );
+            all = (all.0.max(first), all.1.min(end));
+        }
+        Reach {
+            any: any.0.min(any.1)..any.1,
+            all: all.0..all.1,
+        }
+    }
+}
+
+impl Default for Rows {
+    fn default() -> Rows {
+        Rows {
+            query: [0; SIDE],
+            head: [0; SIDE],
+            first: [0; SIDE],
+            end: [0; SIDE],
+        }
+    }
+}
+
+impl Reach {
+    pub fn covers(&self, keys: &Range<usize>) -> bool {
+        self.all.start <= keys.start && keys.end <= self.all.end
+    }
+}
+
+/// An evaluator that will not allocate again.
+pub(super) fn warm_evaluator(program: &Program, op: &Attention) -> Evaluator {
+    let mut evaluator = Evaluator::default();
+    evaluator.get(program, &SizesOnly(&vec![0; program.sizes.len()]), op.batch);
+    evaluator
+}
+
+/// The variables that a sequence fixes.
+pub(super) fn sequence_variables(sequence: &Sequence) -> [(Var, i64); 3] {
+    [
+        (Var::Batch, sequence.index as i64),
+        (Var::QLen, sequence.q_len as i64),
+        (Var::KvLen, sequence.kv_len as i64),
+    ]
+}
+
+impl Closures {
+    pub fn new(program: &Program, op: &Attention, row_side: Shape) -> Closures {
+        let folded = op.folded.as_ref().expect("the program is optimised");
+        let compile = |roots: &[(Value, Shape)]| {
+            Code::new(&program.exprs, roots, &|var| match var {
+                Var::Head | Var::Query => row_side,
+                Var::Key if row_side == Shape::Inner => Shape::Outer,
+                Var::Key => Shape::Inner,
+                Var::Score => Shape::Full,
+                _ => Shape::Uniform,
+            })
+        };
+        let scored = program.exprs[op.score] != Expr::Var(Var::Score);
+        Closures {
+            rows: Rows::default(),
+            row_side,
+            evaluator: warm_evaluator(program, op),
+            range: compile(&[(folded.first, row_side), (folded.end, row_side)]),
+            residual: (folded.residual).map(|t| (t, compile(&[(t.element, Shape::Full)]))),
+            score: scored.then(|| compile(&[(op.score, Shape::Full)])),
+        }
+    }
+
+    /// Finds the rows of a task, `padded` of them, and their ranges of keys.
+    pub fn begin(&mut self, operands: &Operands, task: &Task, padded: usize) {
+        self.rows.fill(operands, task, padded);
+        let variables = sequence_variables(task.sequence);
+        self.evaluator.forget();
+        for (var, value) in variables {
+            self.evaluator.set_int(var, value);
+        }
+        let residual = self.residual.as_mut().map(|(_, code)| code);
+        for code in [&mut self.range]
+            .into_iter()
+            .chain(residual)
+            .chain(&mut self.score)
+        {
+            code.forget();
+            variables
+                .iter()
+                .for_each(|&(var, value)| code.set(var, [value]));
+        }
+        let tile = Tile {
+            rows: 0..padded,
+            keys: 0..1,
+        };
+        let extent = aim(&mut self.range, &self.rows, self.row_side, &tile);
+        self.range.run(operands.context, extent);
+        let clamp = |key: i64| key.clamp(task.keys.start as i64, task.keys.end as i64) as usize;
+        let ranges = self.range.result(0).iter().zip(self.range.result(1));
+        for (row, (&first, &end)) in ranges.enumerate() {
+            let (first, end) = (clamp(first), clamp(end));
+            (self.rows.first[row], self.rows.end[row]) =
+                if first < end { (first, end) } else { (0, 0) };
+        }
+    }
+
+    /// The first tile of `width` keys, from `from` on, that the mask may leave something of.
+    pub fn next_tile(
+        &mut self,
+        operands: &Operands,
+        within: &Tile,
+        mut from: usize,
+        width: usize,
+    ) -> Option<(Tile, Kept)> {
+        let (program, memory) = (operands.context.program, operands.context.memory);
+        while from < within.keys.end {
+            let tile = Tile {
+                rows: within.rows.clone(),
+                keys: from..within.keys.end.min((from / width + 1) * width),
+            };
+            let kept = self.bound(operands, &tile);
+            match self.residual {
+                Some((tests, _)) if kept == Kept::Nothing => {
+                    let next = self.evaluator.int(program, memory, tests.next).max(0) as usize;
+                    from = tile.keys.end.max(next / width * width);
+                }
+                _ => return Some((tile, kept)),
+            }
+        }
+        None
+    }
+
+    /// What the compiler's tests say of a tile, by its corners.
+    pub fn bound(&mut self, operands: &Operands, tile: &Tile) -> Kept {
+        let Some((tests, _)) = self.residual else {
+            return Kept::All;
+        };
+        let (first, last) = (tile.rows.start, tile.rows.end - 1);
+        let queries = (self.rows.query[first], self.rows.query[last]);
+        let mut heads = (self.rows.head[first], self.rows.head[last]);
+        if queries.0 != queries.1 {
+            let leader = heads.0 - heads.0 % operands.group as i64;
+            heads = (leader, leader + operands.group as i64 - 1);
+        }
+        for (var, value) in [
+            (Var::FirstHead, heads.0),
+            (Var::LastHead, heads.1),
+            (Var::FirstQuery, queries.0),
+            (Var::LastQuery, queries.1),
+            (Var::FirstKey, tile.keys.start as i64),
+            (Var::LastKey, tile.keys.end as i64 - 1),
+        ] {
+            if self.evaluator.var(var).int() != value {
+                self.evaluator.set_int(var, value);
+            }
+        }
+        let (program, memory) = (operands.context.program, operands.context.memory);
+        if !self.evaluator.get(program, memory, tests.may).bool() {
+            Kept::Nothing
+        } else if self.evaluator.get(program, memory, tests.must).bool() {
+            Kept::All
+        } else {
+            Kept::Some
+        }
+    }
+
+    /// Evaluates the residual mask for each element of a tile.
+    pub fn test(&mut self, operands: &Operands, tile: &Tile) -> Kept {
+        let Some((_, code)) = &mut self.residual else {
+            return Kept::All;
+        };
+        let extent = aim(code, &self.rows, self.row_side, tile);
+        code.run(operands.context, extent);
+        let keep = code.result::<u8>(0).iter();
+        match keep.fold((0, 1), |(any, all), &keep| (any | keep, all & keep)) {
+            (0, _) => Kept::Nothing,
+            (_, 0) => Kept::Some,
+            _ => Kept::All,
+        }
+    }
+
+    /// Applies the score, and for [`Kept::Some`] the mask of the tile that was last tested.
+    pub fn apply(&mut self, operands: &Operands, tile: &Tile, kept: Kept, scores: &mut [f32]) {
+        if let Some(code) = &mut self.score {
+            let extent = aim(code, &self.rows, self.row_side, tile);
+            code.transform(operands.context, Var::Score, extent, scores);
+        }
+        if let (Kept::Some, Some((_, code))) = (kept, &self.residual) {
+            let keep = code.result::<u8>(0);
+            with_simd!(operands.context.level, simd => vectorised!(simd, {
+                for (score, &keep) in scores.iter_mut().zip(keep) {
+                    *score = if keep != 0 { *score } else { f32::NEG_INFINITY };
+                }
+            }));
+        }
+    }
+}
+
+/// Sets the variables of a tile.
+fn aim(code: &mut Code, rows: &Rows, row_side: Shape, tile: &Tile) -> Extent {
+    code.set(Var::Query, rows.query[tile.rows.clone()].iter().copied());
+    code.set(Var::Head, rows.head[tile.rows.clone()].iter().copied());
+    code.set(Var::Key, tile.keys.clone().map(|key| key as i64));
+    let (rows, keys) = (tile.rows.len(), tile.keys.len());
+    let (outer, inner) = if row_side == Shape::Inner {
+        (keys, rows)
+    } else {
+        (rows, keys)
+    };
+    Extent { outer, inner }
+}

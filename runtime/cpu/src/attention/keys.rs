@@ -1,0 +1,100 @@
+//! Where a tile's keys and values are.
+
+use std::ops::Range;
+
+use attnc_ir::{Attention, Keys, Program, Var};
+
+use super::operands::{Operand, Operands, Place};
+use super::schedule::Task;
+use crate::code::{Code, Extent, SIDE, Shape};
+
+/// Follows the page table, if there is one.
+#[derive(Clone)]
+pub(super) struct Locator {
+    page: Option<Code>,
+}
+
+/// A tile's keys, as runs of consecutive rows.
+#[derive(Clone)]
+pub(super) struct Located(Vec<(Option<Place>, usize)>);
+
+impl Locator {
+    pub fn new(program: &Program, op: &Attention) -> Locator {
+        let shape_of = |var| {
+            if var == Var::Key {
+                Shape::Inner
+            } else {
+                Shape::Uniform
+            }
+        };
+        let page = op.folded.as_ref().and_then(|folded| folded.page);
+        Locator {
+            page: page.map(|page| Code::new(&program.exprs, &[(page, Shape::Inner)], &shape_of)),
+        }
+    }
+
+    pub fn begin(&mut self, task: &Task) {
+        if let Some(code) = &mut self.page {
+            code.forget();
+            code.set(Var::Batch, [task.sequence.index as i64]);
+        }
+    }
+
+    /// Finds at most [`SIDE`] keys. Those of a page outside the pool are nowhere.
+    pub fn locate(
+        &mut self,
+        operands: &Operands,
+        task: &Task,
+        keys: Range<usize>,
+        to: &mut Located,
+    ) {
+        let head = task.kv_head;
+        let Some(code) = &mut self.page else {
+            let dense = matches!(operands.op.keys, Keys::Dense { .. });
+            let outer = if dense { task.sequence.index } else { 0 };
+            let row = task.sequence.kv_start + keys.start;
+            to.0[0] = (Some(Place { outer, head, row }), keys.len());
+            to.0[1].1 = 0;
+            return;
+        };
+        let slots = operands.k.rows;
+        let pages = keys.start / slots..keys.end.div_ceil(slots);
+        code.set(Var::Key, pages.clone().map(|page| (page * slots) as i64));
+        let inner = pages.len();
+        code.run(operands.context, Extent { outer: 1, inner });
+        for ((page, &entry), run) in pages.zip(code.result::<i64>(0)).zip(&mut to.0) {
+            let own = keys.start.max(page * slots)..keys.end.min((page + 1) * slots);
+            let outer = usize::try_from(entry)
+                .ok()
+                .filter(|&n| n < operands.k.outers);
+            let row = own.start - page * slots;
+            *run = (outer.map(|outer| Place { outer, head, row }), own.len());
+        }
+        to.0[inner].1 = 0;
+    }
+}
+
+impl Located {
+    /// Visits each key's number in the tile, and the offset of its row if it has one.
+    #[inline(always)]
+    pub fn for_each(&self, operand: &Operand, mut visit: impl FnMut(usize, Option<usize>)) {
+        let mut key = 0;
+        for &(place, count) in self.0.iter().take_while(|run| run.1 > 0) {
+            let first = place.map(|place| operand.offset(place));
+            for row in 0..count {
+                visit(
+                    key + row,
+                    first.map(|first| first + row * operand.row_step()),
+                );
+            }
+            key += count;
+        }
+    }
+}
+
+impl Default for Located {
+    fn default() -> Located {
+        // An empty run ends the list.
+        Located(vec![(None, 0); SIDE + 1])
+    }
+}

@@ -1,0 +1,121 @@
+//! Every tensor of a program, at the sizes of a run.
+
+use attnc_ir::{Compiled, Evaluator, Inputs, MAX_RANK, Program, Scalar, SizesOnly, Tensor};
+use attnc_ir::{TensorKind, Var};
+
+use crate::Error;
+use crate::buffer::Buffer;
+use crate::tensor::Strided;
+
+/// The parameters' bindings, the workspace and the tables.
+pub(crate) struct Memory {
+    sizes: Vec<i64>,
+    tensors: Vec<Strided>,
+    workspace: Buffer,
+    tables: Buffer,
+}
+
+impl Memory {
+    pub fn new(program: &Program) -> Memory {
+        let bytes = program.table_buffer();
+        let mut tables = Buffer::new(bytes.len().div_ceil(4));
+        tables.bytes_mut()[..bytes.len()].copy_from_slice(&bytes);
+        let unbound = (program.tensors.values()).map(|info| Strided::unbound(info.dtype, []));
+        Memory {
+            sizes: vec![0; program.sizes.len()],
+            tensors: unbound.collect(),
+            workspace: Buffer::default(),
+            tables,
+        }
+    }
+
+    /// Gives every tensor its shape, and all but parameters and views their place.
+    pub fn resize(
+        &mut self,
+        compiled: &Compiled,
+        sizes: &[i64],
+        evaluator: &mut Evaluator,
+    ) -> Result<(), Error> {
+        let program = &compiled.program;
+        self.sizes.copy_from_slice(sizes);
+        evaluator.forget();
+        let mut extent = |value| evaluator.int(program, &SizesOnly(sizes), value);
+        let placement = compiled.memory.place(program, &mut extent);
+        let placement = placement.map_err(|_| Error::OutOfMemory(u64::MAX))?;
+        self.workspace.reserve_bytes(placement.workspace_bytes)?;
+        let workspace = self.workspace.bytes_mut().as_mut_ptr();
+        let tables = self.tables.bytes_mut().as_mut_ptr();
+        for ((tensor, info), strided) in program.tensors.iter().zip(&mut self.tensors) {
+            *strided = Strided::unbound(info.dtype, info.shape.iter().map(|&n| extent(n)));
+            let placed = || compiled.memory.slots.iter().any(|s| s.contains(&tensor));
+            let buffer = match info.kind {
+                TensorKind::Temporary if placed() => workspace,
+                TensorKind::Table(_) => tables,
+                _ => continue,
+            };
+            strided.bind_row_major(buffer.wrapping_add(placement.offsets[tensor] as usize));
+        }
+        Ok(())
+    }
+
+    pub fn bind(&mut self, tensor: Tensor, address: *mut u8, strides: &[i64]) {
+        self.tensors[tensor.as_u32() as usize].bind(address, strides);
+    }
+
+    /// A tensor that is not a view.
+    #[inline]
+    pub fn stored(&self, tensor: Tensor) -> &Strided {
+        &self.tensors[tensor.as_u32() as usize]
+    }
+
+    /// Any tensor, with a view turned into strides.
+    pub fn resolve(
+        &self,
+        program: &Program,
+        evaluator: &mut Evaluator,
+        tensor: Tensor,
+    ) -> Result<Strided, Error> {
+        let (info, mut own) = (&program.tensors[tensor], *self.stored(tensor));
+        let TensorKind::View(view) = &info.kind else {
+            return Ok(own);
+        };
+        if own.is_empty() {
+            return Ok(own);
+        }
+        let outside = || Error::Shapes(format!("`{}` reaches outside its base", info.name));
+        let base = self.stored(view.base);
+        if program.storage(tensor) != view.base || base.is_empty() {
+            return Err(outside());
+        }
+        let (mut first, mut strides) = (0, [0; MAX_RANK]);
+        for (index, (&extent, &step)) in
+            (view.indices.iter()).zip(base.shape.iter().zip(&base.strides))
+        {
+            let offset = evaluator.int(program, self, index.offset);
+            let mut last = offset;
+            for (axis, &factor) in index.factors.iter().enumerate() {
+                last = last.saturating_add(factor.saturating_mul(own.shape[axis] - 1));
+                if offset < 0 || factor < 0 || last >= extent {
+                    return Err(outside());
+                }
+                if own.shape[axis] > 1 {
+                    strides[axis] += factor * step;
+                }
+            }
+            first += offset * step;
+        }
+        own.bind_within(base, first, &strides[..own.rank]);
+        Ok(own)
+    }
+}
+
+impl Inputs for Memory {
+    fn launch(&self, var: Var) -> i64 {
+        SizesOnly(&self.sizes).launch(var)
+    }
+
+    fn element(&self, tensor: Tensor, indices: &[i64]) -> Scalar {
+        let tensor = self.stored(tensor);
+        tensor.element(tensor.offset(indices))
+    }
+}

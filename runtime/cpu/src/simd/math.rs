@@ -1,0 +1,107 @@
+//! Exponentials and sines. All of them pass a NaN on.
+
+use std::f32::consts::LOG2_E;
+
+use super::Simd;
+
+/// Adding it rounds a small float to an integer, and leaves that as an exponent in the low bits.
+const ROUNDER: f32 = 1.5 * (1 << 23) as f32 + 127.0;
+/// `(2^f - 1) / f` from -1/2 to 1/2, highest power first. It gives `2^f` within 1e-7.
+const SHORT: [f32; 5] = [0.0013264727, 0.009671513, 0.055507336, 0.24022242, 0.693147];
+/// The same, and itself within 1e-7.
+const LONG: [f32; 6] = [
+    0.00015403512,
+    0.0013390735,
+    0.009618238,
+    0.055503573,
+    0.24022649,
+    std::f32::consts::LN_2,
+];
+
+/// [`sine`] takes angles up to this size.
+pub(crate) const LARGEST_ANGLE: f32 = (1 << 24) as f32;
+
+#[inline(always)]
+fn polynomial<S: Simd, const N: usize>(simd: S, terms: [f32; N], x: S::Vector) -> S::Vector {
+    let mut sum = simd.splat(terms[0]);
+    for &term in &terms[1..] {
+        sum = simd.mul_add(sum, x, simd.splat(term));
+    }
+    sum
+}
+
+/// Splits `x * factor` into the nearest integer, with [`ROUNDER`] added, and the rest.
+#[inline(always)]
+fn split<S: Simd>(simd: S, x: S::Vector, factor: f32) -> (S::Vector, S::Vector) {
+    let (factor, rounder) = (simd.splat(factor), simd.splat(ROUNDER));
+    let whole = simd.mul_add(x, factor, rounder);
+    (whole, simd.mul_add(x, factor, simd.sub(rounder, whole)))
+}
+
+#[inline(always)]
+fn clamp<S: Simd>(simd: S, x: S::Vector, bound: f32) -> S::Vector {
+    let (low, high) = (simd.splat(-bound), simd.splat(bound));
+    let x = simd.select(simd.less(x, low), low, x);
+    simd.select(simd.less(high, x), high, x)
+}
+
+/// `e^x` for `x <= 0`. It is 0 below 1e-30, since subnormal products would be slow.
+#[inline(always)]
+pub(crate) fn weight<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
+    let (whole, rest) = split(simd, x, LOG2_E);
+    let digits = simd.mul_add(polynomial(simd, SHORT, rest), rest, simd.splat(1.0));
+    let power = simd.mul(digits, simd.low_bits_as_exponent(whole));
+    simd.select(simd.less(x, simd.splat(-69.0)), simd.splat(0.0), power)
+}
+
+/// `2^(x * factor)`. It scales in two steps, to overflow and underflow as a float does.
+#[inline(always)]
+fn power<S: Simd>(simd: S, x: S::Vector, factor: f32) -> S::Vector {
+    let rounder = simd.splat(ROUNDER);
+    let (whole, rest) = split(simd, clamp(simd, x, 160.0), factor);
+    let digits = simd.mul_add(polynomial(simd, LONG, rest), rest, simd.splat(1.0));
+    let half = simd.mul_add(simd.sub(whole, rounder), simd.splat(0.5), rounder);
+    let other = simd.add(simd.sub(whole, half), rounder);
+    let digits = simd.mul(digits, simd.low_bits_as_exponent(half));
+    simd.mul(digits, simd.low_bits_as_exponent(other))
+}
+
+#[inline(always)]
+pub(crate) fn exp2<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
+    power(simd, x, 1.0)
+}
+
+#[inline(always)]
+pub(crate) fn exp<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
+    power(simd, x, LOG2_E)
+}
+
+#[inline(always)]
+pub(crate) fn sigmoid<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
+    let one = simd.splat(1.0);
+    simd.div(one, simd.add(one, power(simd, x, -LOG2_E)))
+}
+
+/// By way of `e^2x - 1`, which keeps its relative accuracy near 0: a soft cap multiplies the error.
+#[inline(always)]
+pub(crate) fn tanh<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
+    let (whole, rest) = split(simd, clamp(simd, x, 15.0), 2.0 * LOG2_E);
+    let scale = simd.low_bits_as_exponent(whole);
+    let excess = simd.mul(polynomial(simd, LONG, rest), rest);
+    let less_one = simd.mul_add(excess, scale, simd.sub(scale, simd.splat(1.0)));
+    simd.div(less_one, simd.add(less_one, simd.splat(2.0)))
+}
+
+/// `sin(x + shift * pi)`, without a branch, so that a loop over it is vectorised.
+#[inline(always)]
+pub(crate) fn sine(x: f32, shift: f64) -> f32 {
+    use std::f64::consts::{FRAC_1_PI, PI};
+    const ROUNDER: f64 = 1.5 * (1u64 << 52) as f64;
+    let half_turns = f64::from(x) * FRAC_1_PI + shift + ROUNDER;
+    let rest = f64::from(x) - (half_turns - ROUNDER - shift) * PI;
+    let mut series = 1.0;
+    for n in [12.0, 10.0, 8.0, 6.0, 4.0, 2.0] {
+        series = 1.0 - series * (rest * rest * (1.0 / (n * (n + 1.0))));
+    }
+    f64::from_bits((series * rest).to_bits() ^ half_turns.to_bits() << 63) as f32
+}
