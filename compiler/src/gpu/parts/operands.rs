@@ -150,7 +150,15 @@ impl Boxes {
                     "`{}` repeats a key {{}} times with a stride of 0",
                     info.name
                 );
-                host.require_at_most(host.build(|e| e.sub(extent, own_extent)), 0, &what);
+                // Every stride of an empty tensor is 0, and it repeats nothing.
+                let repeated = host.build(|e| {
+                    let all = e.sub(extent, own_extent);
+                    info.shape.iter().fold(all, |repeated, &other| {
+                        let present = e.with_int(BinaryOp::Min, other, 1);
+                        e.mul(repeated, present)
+                    })
+                });
+                host.require_at_most(repeated, 0, &what);
             }
             nested = host.build(|e| e.mul(own_extent, own_stride));
             extents.push(own_extent);
