@@ -117,7 +117,8 @@ impl Answer {
         let exact = self.exact[index];
         let allowed = match self.tolerance.logarithm {
             true => self.tolerance.share + 1e-6 * exact.abs(),
-            false => self.tolerance.share * size,
+            false if size == 0.0 => 0.0,
+            false => (self.tolerance.share * size).max(finest_step(got.dtype)),
         };
         match (f64::from(value) - exact).abs() / allowed {
             share @ ..=1.0 => share,
@@ -182,6 +183,17 @@ fn tolerance(dtype: DType) -> f64 {
         DType::F16 => 3e-3,
         DType::Bf16 => 2e-2,
         DType::F8E4M3 => 7e-2,
+        DType::I32 | DType::U32 | DType::I64 | DType::U8 | DType::Bool => 0.0,
+    }
+}
+
+/// The gap between neighbouring values near 0, where a type keeps fewer digits. A GPU flushes what
+/// lies below f32's normal range.
+fn finest_step(dtype: DType) -> f64 {
+    match dtype {
+        DType::F32 | DType::Bf16 => f32::MIN_POSITIVE.into(),
+        DType::F16 => 0.5f64.powi(24),
+        DType::F8E4M3 => 0.5f64.powi(9),
         DType::I32 | DType::U32 | DType::I64 | DType::U8 | DType::Bool => 0.0,
     }
 }
