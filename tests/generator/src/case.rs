@@ -1,10 +1,12 @@
 //! A program with its inputs, and the ways to run it.
 
+use std::error::Error;
 use std::path::Path;
 use std::{fmt, fs, io};
 
-use attnc_compiler::{Schedule, Target};
+use attnc_compiler::{Compiler, Schedule, Target, internal::raw};
 use attnc_ir::DType;
+use attnc_runtime::internal::{Arguments, Lengths};
 use safetensors::tensor::TensorView;
 
 /// One test.
@@ -26,7 +28,7 @@ pub(crate) struct Input {
 }
 
 /// What must not change a result.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) struct Settings {
     /// 0 leaves it to the runtime.
     pub splits: u32,
@@ -71,6 +73,27 @@ impl fmt::Display for Backend {
 }
 
 impl Case {
+    /// A program called `generated`, with no run-time size. Its inputs are random, but for those
+    /// that `values` lists as `--set` does.
+    pub fn written(source: &str, values: &[(&str, &str)]) -> Result<Case, Box<dyn Error>> {
+        let module = Compiler::new().compile_str("written.attn", source)?;
+        let mut arguments = Arguments::random(&raw(&module)[0], Vec::new(), 0, Lengths::Ragged)?;
+        for (name, values) in values {
+            arguments.set(name, values)?;
+        }
+        let inputs = arguments.inputs().map(|tensor| Input {
+            name: tensor.name.clone(),
+            dtype: tensor.dtype,
+            shape: tensor.shape.clone(),
+            bytes: tensor.bytes().to_vec(),
+        });
+        Ok(Case {
+            source: source.to_owned(),
+            inputs: inputs.collect(),
+            settings: Settings::default(),
+        })
+    }
+
     /// Writes `stem.attn` and `stem.safetensors`, and gives the command that runs them.
     pub fn save(&self, stem: &Path, backend: Backend, schedule: Schedule) -> io::Result<String> {
         let [source, inputs] = ["attn", "safetensors"].map(|end| stem.with_extension(end));
