@@ -60,14 +60,18 @@ impl<'a> Parser<'a, '_> {
 
     pub fn advance(&mut self) -> Token {
         let token = self.tokens[self.at];
-        self.at += usize::from(token.kind != Kind::End);
+        self.at = (self.at + 1).min(self.tokens.len() - 1);
         token
     }
 
     pub fn eat(&mut self, kind: Kind) -> bool {
-        let found = self.peek() == kind;
-        self.at += usize::from(found);
-        found
+        // With a branch: optimising, Rust 1.95 drops a comparison that is both cast to an integer
+        // and branched on (rust-lang/rust#158206).
+        if self.peek() != kind {
+            return false;
+        }
+        self.at += 1;
+        true
     }
 
     pub fn expect(&mut self, kind: Kind, wanted: &str) -> Fallible<Token> {
