@@ -28,6 +28,20 @@ fn a_module_follows_its_target_and_definitions() {
 }
 
 #[test]
+fn a_schedule_that_cannot_fit_is_refused_with_its_figures() {
+    let folder = Folder::new();
+    for (options, why) in [
+        ("-D D=256 --schedule keys=128,stages=2", "shared memory"),
+        ("-D D=128 --schedule rows=128,keys=128,warps=4", "registers"),
+        ("--schedule rows=7", "not a tile"),
+    ] {
+        let outcome = folder.attnc(&format!("check p.attn {options}"));
+        assert!(outcome.err.contains("` fits"), "{outcome:?}");
+        outcome.fails(1, why);
+    }
+}
+
+#[test]
 fn check_mode_finds_a_stale_output_and_writes_nothing() {
     let folder = Folder::new();
     let words = "compile p.attn -o p.ptx --header p.h";

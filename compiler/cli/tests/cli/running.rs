@@ -3,7 +3,7 @@
 use safetensors::SafeTensors;
 use serde_json::Value;
 
-use crate::{ATTNC, Folder, GPU, Outcome, repository};
+use crate::{ATTEND, ATTNC, Folder, GPU, Outcome, repository};
 
 /// The bytes of each tensor in a file, by name.
 fn tensors(file: &[u8]) -> Vec<(String, Vec<u8>)> {
@@ -112,6 +112,27 @@ fn the_interpreter_counts_and_the_profiler_traces() {
     let trace = json("trace");
     let events = trace["traceEvents"].as_array().unwrap();
     assert!(events.iter().any(|event| event["cat"] == "attention"));
+}
+
+#[test]
+fn a_mask_that_nothing_can_analyse_still_skips_its_empty_tiles() {
+    let folder = Folder::new();
+    let flops = |mask: &str| {
+        folder.write("p.attn", ATTEND.replace("causal", mask));
+        let words = "run p.attn --backend sim --size N=512 --check --stats stats";
+        folder.attnc(words).ok();
+        let stats: Value = serde_json::from_str(&folder.text("stats")).unwrap();
+        stats["tensor_flops"].as_u64().unwrap()
+    };
+    let first_half = "|i, j| sin(j * 0.01228) >= 0.0";
+    assert_eq!(2 * flops(first_half), flops("|i, j| true"));
+}
+
+#[test]
+fn the_gpu_s_memory_is_a_budget() {
+    let small = [GPU, ("ATTNC_STANDIN_MEMORY", "100000")];
+    let outcome = Folder::new().with(&small, "run p.attn --backend cuda --size N=512");
+    outcome.fails(1, "budget");
 }
 
 #[test]
