@@ -2,11 +2,11 @@
 
 use attnc_ir::Launch;
 
-use crate::gpu::parts::{Context, KeyRows, KeyTiles, Logits, Output, Softmax, WarpRows, Work};
+use crate::gpu::parts::{Context, KeyTiles, KeyWalk, Logits, Output, Softmax, WarpRows, Work};
 use crate::gpu::parts::{for_each_work, query_rows, source};
 use crate::gpu::ptx::{Barrier, Flow, Val};
 use crate::gpu::schedule::Order;
-use crate::gpu::tile::{Fragments, SharedTile, Team, Transfer, mma};
+use crate::gpu::tile::{Fragments, Seat, SharedTile, Team, Transfer, mma};
 
 pub(super) fn attention(cx: &Context) -> Launch {
     let (k, tiling) = (cx.k, cx.tiling);
@@ -58,6 +58,8 @@ fn main_loop(
         .collect();
     let stage = if staged { k.variable(0) } else { 0.into() };
     let queries = buffers.first_fetch(warp, &in_step);
+    let operands = [keys.tile, values.unwrap_or(keys).tile];
+    let products = mma::Products::new(k, factor, queries, operands, warp.first_column);
 
     k.repeat("each tile of keys", Flow::Uniform, || {
         let tile = tiles.current();
@@ -69,8 +71,7 @@ fn main_loop(
         } else {
             buffers.fetch(values.as_slice(), stage);
         }
-        let products = mma::scores(k, factor, &queries, keys.tile.stage(k, stage));
-        let logits = logits.apply(products, tile);
+        let logits = logits.apply(products.scores(k, keys.tile.stage(k, stage)), tile);
         if !staged {
             tiles.advance();
             buffers.wait(values.as_slice(), stage);
@@ -78,14 +79,7 @@ fn main_loop(
         }
         softmax.raise(k, &logits, |factors| output.scale_rows(k, factors));
         let weights = softmax.weigh(k, &logits).weights(k, factor);
-        mma::accumulate(
-            k,
-            factor,
-            output,
-            &weights,
-            values.unwrap_or(keys).tile.stage(k, stage),
-            warp.first_column,
-        );
+        products.accumulate(k, output, &weights, operands[1].stage(k, stage));
         if staged {
             k.set(stage, k.xor(stage, 1));
         }
@@ -98,7 +92,7 @@ struct Buffers<'a> {
     cx: &'a Context<'a>,
     work: &'a Work,
     tiles: &'a KeyTiles<'a>,
-    team: Team,
+    seat: Seat,
     everyone: Barrier,
     queries: SharedTile,
     keys: Buffer<'a>,
@@ -109,7 +103,7 @@ struct Buffers<'a> {
 struct Buffer<'a> {
     /// The first stage.
     tile: SharedTile,
-    rows: KeyRows<'a>,
+    rows: KeyWalk<'a>,
     transfer: Transfer,
 }
 
@@ -122,11 +116,12 @@ impl<'a> Buffers<'a> {
         tiles: &'a KeyTiles,
     ) -> Self {
         let [queries, keys, values] = cx.tiling.operand_tiles(cx.k.shared_memory());
+        let seat = Seat::new(cx.k, team, keys);
         let buffer = |operand, tile| {
-            let transfer = Transfer::new(cx.k, source(cx, operand), team, tile);
+            let transfer = Transfer::new(cx.k, source(cx, operand), seat, tile);
             Buffer {
                 tile,
-                rows: KeyRows::new(cx, work, operand),
+                rows: KeyWalk::new(cx, work, operand, seat),
                 transfer,
             }
         };
@@ -135,7 +130,7 @@ impl<'a> Buffers<'a> {
             cx,
             work,
             tiles,
-            team,
+            seat,
             everyone,
             queries,
             keys: buffer(cx.op.k, keys),
@@ -147,20 +142,19 @@ impl<'a> Buffers<'a> {
     fn first_fetch(&self, warp: WarpRows, buffers: &[&Buffer]) -> mma::Queries {
         let (cx, k, tiling) = (self.cx, self.cx.k, self.cx.tiling);
         k.scope("fetch the queries", || {
-            Transfer::new(k, source(cx, cx.op.q), self.team, self.queries).start(
-                k,
-                self.queries,
-                |first, distances| {
-                    distances
-                        .iter()
-                        .map(|&rows| query_rows(cx, self.work, k.add(first, rows)))
-                        .collect()
-                },
-            );
+            let (seat, source) = (self.seat, source(cx, cx.op.q));
+            let row = |&distance: &usize| {
+                let (address, live) = query_rows(cx, self.work, k.add(seat.row, distance));
+                (seat.enter(k, source, address), live)
+            };
+            Transfer::new(k, source, seat, self.queries).start(k, self.queries, |distances| {
+                distances.iter().map(row).collect()
+            });
             k.commit_copies();
         });
         self.fetch(buffers, 0.into());
         let queries = mma::Queries::new(
+            k,
             self.queries,
             warp.first_row,
             tiling.warp_rows,
@@ -178,13 +172,14 @@ impl<'a> Buffers<'a> {
     fn fetch(&self, buffers: &[&Buffer], stage: Val<i32>) {
         let k = self.cx.k;
         for buffer in buffers {
+            let locate = |distances: &[usize]| {
+                buffer
+                    .rows
+                    .at(self.tiles.start, distances, self.tiles.limit)
+            };
             buffer
                 .transfer
-                .start(k, buffer.tile.stage(k, stage), |first, distances| {
-                    buffer
-                        .rows
-                        .at(k.add(self.tiles.start, first), distances, self.tiles.limit)
-                });
+                .start(k, buffer.tile.stage(k, stage), locate);
         }
         k.commit_copies();
     }

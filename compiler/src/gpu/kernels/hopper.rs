@@ -1,9 +1,7 @@
 //! The main loop for `wgmma`.
 //!
-//! A producer warpgroup walks the tiles and feeds rings in shared memory. The queries come with
-//! word of the first tile, and each tile of values with word of the next, so consumers never
-//! evaluate a tile test. A consumer's softmax overlaps its own next product, and the consumers
-//! take turns at the tensor cores.
+//! A producer warpgroup walks the tiles and feeds rings in shared memory. A consumer's softmax
+//! overlaps its own next product, and the consumers take turns at the tensor cores.
 
 use attnc_ir::{Keys, Launch, Tensor};
 
@@ -109,11 +107,7 @@ fn consume(
     let softmax = Softmax::new(cx, logits.factor());
     let output = Fragments::new(tiling.warp_rows, tiling.warp_columns(), || k.variable(0.0));
     let own_queries = (queries.ring.tile, k.mul(turn.warpgroup, wgmma::ROWS));
-    let message = k.variable(queries.receive(k));
-    let tile = || KeyTile {
-        start: k.and(message, !1),
-        partial: k.ne(k.and(message, 1), 0),
-    };
+    let route = Route::new(cx, work, queries);
     let start_scores = || {
         let products = Fragments::new(tiling.warp_rows, tiling.keys, || k.register());
         keys.ring.wait(k, keys.at);
@@ -122,34 +116,33 @@ fn consume(
         products
     };
 
-    let any = k.ne(message, END);
+    let any = route.any(k);
     k.when("", any.negated(), || queries.release(k));
     k.when("", any, || {
         let products = start_scores();
         turn.pass(k);
         k.wait_wgmma(0);
         keys.release(k);
-        let first = logits.apply(products, tile());
+        let first = logits.apply(products, route.tile(k));
         softmax.raise(k, &first, |_| ());
         let weights = softmax.weigh(k, &first).weights(k, factor);
-        let more = || {
-            k.set(message, values.receive(k));
-            k.ne(message, END)
-        };
-        k.when("", more(), || {
+        route.advance(k, values);
+        k.when("", route.any(k), || {
             k.repeat("each tile of keys", Flow::Uniform, || {
                 let products = start_scores();
                 wgmma::accumulate(k, factor, &output, &weights, values.tile(k));
                 turn.pass(k);
                 k.wait_wgmma(1);
                 keys.release(k);
-                let logits = logits.apply(products, tile());
+                let logits = logits.apply(products, route.tile(k));
                 // The result is still in flight, so its rescaling waits.
                 let factors: Vec<_> = output.rows().iter().map(|_| k.variable(1.0)).collect();
-                let raised = softmax.raise(k, &logits, |own| {
+                let raised = softmax.keep_up(k, &logits, |own| {
                     factors.iter().zip(own).for_each(|(&f, &x)| k.set(f, x))
                 });
                 let next = softmax.weigh(k, &logits);
+                // Its loop also keeps ptxas from moving the next wait ahead of the exponentials.
+                route.advance(k, values.following(k));
                 k.wait_wgmma(0);
                 values.release(k);
                 k.when("rescale the result", raised, || {
@@ -161,7 +154,7 @@ fn consume(
                     .flatten()
                     .zip(next[0].iter().flatten())
                     .for_each(|(&old, &new)| k.set(old, new));
-                more()
+                route.any(k)
             });
         });
         queries.release(k);
@@ -170,6 +163,50 @@ fn consume(
         values.release(k);
     });
     Output(cx).write(work, warp, &softmax.totals(k), &output, staging);
+}
+
+/// How a consumer learns which tiles come.
+enum Route<'a> {
+    /// They follow each other, so it counts along.
+    Counted(KeyTiles<'a>),
+    /// Only the producer tests tiles. The queries bring word of the first, and each tile of values
+    /// of the next.
+    Told(Val<i32>),
+}
+
+impl<'a> Route<'a> {
+    /// At the first tile, once the queries are there.
+    fn new(cx: &'a Context, work: &'a Work, queries: Lane) -> Self {
+        let counted = KeyTiles::consecutive(cx, work).map(Route::Counted);
+        queries.ring.wait(cx.k, queries.at);
+        counted.unwrap_or_else(|| Route::Told(cx.k.variable(queries.receive(cx.k))))
+    }
+
+    fn any(&self, k: &Kernel) -> Val<bool> {
+        match self {
+            Route::Counted(tiles) => tiles.any(),
+            Route::Told(message) => k.ne(*message, END),
+        }
+    }
+
+    fn tile(&self, k: &Kernel) -> KeyTile {
+        match self {
+            Route::Counted(tiles) => tiles.current(),
+            Route::Told(message) => KeyTile {
+                start: k.and(*message, !1),
+                partial: k.ne(k.and(*message, 1), 0),
+            },
+        }
+    }
+
+    /// Waits for the `values` of the tile at hand, and moves on.
+    fn advance(&self, k: &Kernel, values: Lane) {
+        values.ring.wait(k, values.at);
+        match self {
+            Route::Counted(tiles) => tiles.advance(),
+            Route::Told(message) => k.set(*message, values.receive(k)),
+        }
+    }
 }
 
 struct Producer<'a> {
@@ -245,7 +282,7 @@ impl Producer<'_> {
             k.sync_warp();
             let full = lane.ring.full(k, lane.at);
             k.branch("", Flow::Divergent, k.eq(k.lane(), 0), || {
-                lane.ring.send(k, lane.at, message);
+                self.send(lane, message);
                 k.expect_bytes(full, lane.ring.tile.bytes());
             });
             boxes.load(self.cx, self.work, lane.tile(k), start, full);
@@ -256,7 +293,7 @@ impl Producer<'_> {
     fn copy_keys(&self, lane: Lane, operand: Tensor, start: Val<i32>) {
         let rows = KeyRows::new(self.cx, self.work, operand);
         self.copy(lane, |row| {
-            rows.at(self.cx.k.add(start, row), &[0], self.work.kv_len)[0]
+            rows.at(self.cx.k.add(start, row), self.work.kv_len)
         });
     }
 
@@ -280,10 +317,16 @@ impl Producer<'_> {
     fn publish(&self, lane: Lane, message: Val<i32>) {
         let k = self.cx.k;
         k.branch("", Flow::Divergent, k.eq(k.thread(), 0), || {
-            lane.ring.send(k, lane.at, message);
+            self.send(lane, message);
             k.arrive_mbarrier(lane.ring.full(k, lane.at), true.into());
         });
         lane.at.advance(k);
+    }
+
+    fn send(&self, lane: Lane, message: Val<i32>) {
+        if self.cx.folded.residual.is_some() {
+            lane.ring.send(self.cx.k, lane.at, message);
+        }
     }
 
     fn team(&self) -> Team {
@@ -306,9 +349,14 @@ impl Lane {
         self.ring.tile(k, self.at)
     }
 
-    /// Waits for the stage, and gives its message.
+    fn following(self, k: &Kernel) -> Lane {
+        Lane {
+            at: self.at.following(k),
+            ..self
+        }
+    }
+
     fn receive(self, k: &Kernel) -> Val<i32> {
-        self.ring.wait(k, self.at);
         self.ring.receive(k, self.at)
     }
 

@@ -233,13 +233,21 @@ impl Output<'_> {
         );
         let inward = tile.walk(
             k,
-            k.div(k.lane(), Fragments::LANES_PER_ROW),
-            k.mul(first_column, size),
+            tile.place(
+                k,
+                k.div(k.lane(), Fragments::LANES_PER_ROW),
+                k.mul(first_column, size),
+            ),
             8 * size,
         );
         let (own_row, chunk) = k.div_rem(k.lane(), PANEL / CHUNK);
-        let outward =
-            [0, 4].map(|rows| tile.walk(k, k.add(own_row, rows), k.mul(chunk, CHUNK), PANEL));
+        let outward = [0, 4].map(|rows| {
+            tile.walk(
+                k,
+                tile.place(k, k.add(own_row, rows), k.mul(chunk, CHUNK)),
+                PANEL,
+            )
+        });
         let first_row = k.add(k.add(work.first_row, warp.first_row), own_row);
         let destination = |distance: usize| {
             let row = k.add(first_row, distance);

@@ -90,6 +90,27 @@ impl Softmax {
         }
     }
 
+    /// As [`Softmax::raise`], in half the instructions if no row needs it and the GPU has sm_90's
+    /// maximum of three integers.
+    pub fn keep_up(
+        &self,
+        k: &Kernel,
+        logits: &Fragments,
+        rescale: impl FnOnce(&[Val<f32>]),
+    ) -> Val<bool> {
+        // Positive floats order as their bits do, so this is the largest logit, or 0 if larger.
+        let bound = |row: &Vec<Val<f32>>| {
+            let bits = row.iter().map(|logit| logit.as_bits());
+            bits.fold(Val::from(0), |a, b| k.max(b, a)).as_float()
+        };
+        let bounds: Vec<_> = logits.rows().iter().map(bound).collect();
+        let raised = k.variable(self.exceeds_headroom(k, &bounds));
+        k.when("exact maxima", raised, || {
+            k.set(raised, self.raise(k, logits, rescale))
+        });
+        raised
+    }
+
     /// Raises the offsets if any row of the warp needs it, and says whether it did. In that case
     /// `rescale` runs, with the factor for each of this thread's rows of the result.
     pub fn raise(
@@ -105,14 +126,7 @@ impl Softmax {
                 .expect("a tile has keys")
         };
         let maxima: Vec<_> = logits.rows().iter().map(largest).collect();
-        let exponents = maxima
-            .iter()
-            .zip(&self.rows)
-            .map(|(&maximum, row)| self.exponent(k, maximum, row));
-        let highest = exponents
-            .reduce(|a, b| k.max(a, b))
-            .expect("a tile has rows");
-        let needed = k.any_lane(k.gt(highest, HEADROOM));
+        let needed = self.exceeds_headroom(k, &maxima);
         k.when("rescale", needed, || {
             let raise = |(&maximum, row): (&Val<f32>, &Total)| {
                 let maximum = k.join_lanes(maximum, Fragments::LANES_PER_ROW, |a, b| k.max(a, b));
@@ -157,6 +171,16 @@ impl Softmax {
                 ..*row
             })
             .collect()
+    }
+
+    /// Whether the weight of any row's maximum in the warp would be too large.
+    fn exceeds_headroom(&self, k: &Kernel, maxima: &[Val<f32>]) -> Val<bool> {
+        let rows = maxima.iter().zip(&self.rows);
+        let highest = rows
+            .map(|(&maximum, row)| self.exponent(k, maximum, row))
+            .reduce(|a, b| k.max(a, b))
+            .expect("a tile has rows");
+        k.any_lane(k.gt(highest, HEADROOM))
     }
 
     fn exponent(&self, k: &Kernel, logit: Val<f32>, row: &Total) -> Val<f32> {

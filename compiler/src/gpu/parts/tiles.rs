@@ -51,6 +51,29 @@ struct Scan {
 impl<'a> KeyTiles<'a> {
     /// At the first tile.
     pub fn new(cx: &'a Context, work: &'a Work, team: Team, barrier: Barrier) -> Self {
+        let (k, mut tiles) = (cx.k, KeyTiles::in_range(cx, work));
+        tiles.scan = cx.folded.residual.map(|tests| Scan {
+            tests,
+            team,
+            barrier,
+            base: k.variable(k.sub(tiles.start, WARP * cx.tiling.keys)),
+            candidates: k.variable(0),
+            full: k.variable(0),
+            partial: k.variable(false),
+        });
+        if let Some(scan) = &tiles.scan {
+            tiles.seek(scan);
+        }
+        tiles
+    }
+
+    /// The same walk for a warp on its own; `None` if tiles have to be tested.
+    pub fn consecutive(cx: &'a Context, work: &'a Work) -> Option<Self> {
+        let untested = cx.folded.residual.is_none();
+        untested.then(|| KeyTiles::in_range(cx, work))
+    }
+
+    fn in_range(cx: &'a Context, work: &'a Work) -> Self {
         let (k, keys) = (cx.k, cx.tiling.keys);
         let ([first, mut limit], [inner_first, inner_end]) = bounds(cx, work);
         let mut start = k.and(first, -(keys as i32));
@@ -60,28 +83,14 @@ impl<'a> KeyTiles<'a> {
             start = k.mad(k.min(k.mul(work.split, share), tiles), keys, start);
             limit = k.min(limit, k.mad(share, keys, start));
         }
-        let scan = cx.folded.residual.map(|tests| Scan {
-            tests,
-            team,
-            barrier,
-            base: k.variable(k.sub(start, WARP * keys)),
-            candidates: k.variable(0),
-            full: k.variable(0),
-            partial: k.variable(false),
-        });
-        let inner = [inner_first, k.sub(inner_end, keys)];
-        let tiles = KeyTiles {
+        KeyTiles {
             cx,
             work,
             start: k.variable(start),
             limit,
-            inner,
-            scan,
-        };
-        if let Some(scan) = &tiles.scan {
-            tiles.seek(scan);
+            inner: [inner_first, k.sub(inner_end, keys)],
+            scan: None,
         }
-        tiles
     }
 
     /// Whether there is a tile at hand.

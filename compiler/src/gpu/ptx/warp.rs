@@ -73,6 +73,17 @@ impl Kernel {
         self.shuffle("idx", value, lane.into(), 31)
     }
 
+    /// The same value, which ptxas must keep in a register. Left to itself, it computes whatever
+    /// follows from the thread's number again in every lap of a loop. The whole warp calls this.
+    pub fn pin(&self, value: Val<i32>) -> Val<i32> {
+        self.shuffle("idx", value, self.lane(), 31)
+    }
+
+    /// As [`Kernel::pin`].
+    pub fn pin_address(&self, address: Val<i64>) -> Val<i64> {
+        self.join(self.split(address).map(|word| self.pin(word)))
+    }
+
     /// Joins the values of each `lanes` neighbouring lanes, and gives all of them the result.
     pub fn join_lanes(
         &self,

@@ -30,51 +30,76 @@ pub(crate) struct Source {
 /// A row's address, and whether it is to be read.
 pub(crate) type Row = (Val<i64>, Val<bool>);
 
+/// A thread's first chunk of any tile that its team copies.
+#[derive(Clone, Copy)]
+pub(crate) struct Seat {
+    team: Team,
+    pub row: Val<i32>,
+    chunk: Val<i32>,
+    place: Val<i32>,
+}
+
 /// Fills tiles from one source, one at a time.
 pub(crate) struct Transfer {
     source: Source,
-    team: Team,
+    seat: Seat,
     /// e4m3 waits in registers, two for each chunk, so that the loads overlap a product.
     waiting: Vec<Val<i32>>,
 }
 
+impl Seat {
+    /// It lies in the first panel, so any `tile` gives the same.
+    pub fn new(k: &Kernel, team: Team, tile: SharedTile) -> Seat {
+        let (row, chunk) = k.div_rem(team.member, THREADS_PER_ROW);
+        Seat {
+            team,
+            row: k.pin(row),
+            chunk,
+            place: k.pin(tile.place(k, row, k.mul(chunk, CHUNK))),
+        }
+    }
+
+    /// Moves the address of a row of `source` to this thread's first chunk of it.
+    pub fn enter(self, k: &Kernel, source: Source, row: Val<i64>) -> Val<i64> {
+        k.mad_wide(
+            self.chunk,
+            CHUNK / source.staged.bytes() * source.stored.bytes(),
+            row,
+        )
+    }
+}
+
 impl Transfer {
     /// For tiles of the shape of `tile`.
-    pub fn new(k: &Kernel, source: Source, team: Team, tile: SharedTile) -> Transfer {
+    pub fn new(k: &Kernel, source: Source, seat: Seat, tile: SharedTile) -> Transfer {
         let widens = source.stored != source.staged && source.width >= CHUNK / 2;
-        let chunks = tile.rows.div_ceil(team.rows()) * tile.panels;
+        let chunks = tile.rows.div_ceil(seat.team.rows()) * tile.panels;
         let waiting = (0..if widens { 2 * chunks } else { 0 })
             .map(|_| k.variable(0))
             .collect();
         Transfer {
             source,
-            team,
+            seat,
             waiting,
         }
     }
 
-    /// Starts filling `tile`. `locate` gets a thread's first row and the distances to all of its
-    /// rows. Once the thread's copies are waited for, [`Transfer::land`] completes the tile.
-    pub fn start(
-        &self,
-        k: &Kernel,
-        tile: SharedTile,
-        locate: impl FnOnce(Val<i32>, &[usize]) -> Vec<Row>,
-    ) {
-        let (row, chunk) = k.div_rem(self.team.member, THREADS_PER_ROW);
-        let distances: Vec<_> = (0..tile.rows).step_by(self.team.rows()).collect();
-        let rows = locate(row, &distances);
+    /// Starts filling `tile`. `locate` gives the thread's first chunk in the rows at these distances
+    /// from its seat. Once its copies are waited for, [`Transfer::land`] completes the tile.
+    pub fn start(&self, k: &Kernel, tile: SharedTile, locate: impl FnOnce(&[usize]) -> Vec<Row>) {
+        let distances: Vec<_> = (0..tile.rows).step_by(self.seat.team.rows()).collect();
+        let rows = locate(&distances);
         let per_chunk = CHUNK / self.source.staged.bytes();
-        let column = k.mul(chunk, per_chunk);
-        let from = |&(address, _): &Row| k.mad_wide(column, self.source.stored.bytes(), address);
-        let from: Vec<_> = rows.iter().map(from).collect();
         self.each_chunk(k, tile, |to, pass, panel| {
             let first = panel * THREADS_PER_ROW * per_chunk;
-            let from = Global::from(from[pass]).plus(first * self.source.stored.bytes());
+            let from = Global::from(rows[pass].0).plus(first * self.source.stored.bytes());
             let valid = |element: usize| match self.source.columns.saturating_sub(first + element) {
                 0 => false.into(),
                 left if left > (THREADS_PER_ROW - 1) * per_chunk => rows[pass].1,
-                left => k.and(rows[pass].1, k.lt(column, left)),
+                left => k.and(
+                    rows[pass].1,
+                    k.lt(self.seat.chunk, left.div_ceil(per_chunk)),
+                ),
             };
             self.chunk(k, to, from, 2 * (pass * tile.panels + panel), valid);
         });
@@ -101,13 +126,15 @@ impl Transfer {
 
     /// Visits this thread's chunks with their pass down the rows and their panel.
     fn each_chunk(&self, k: &Kernel, tile: SharedTile, visit: impl Fn(Shared, usize, usize)) {
-        let (row, chunk) = k.div_rem(self.team.member, THREADS_PER_ROW);
-        let walk = tile.walk(k, row, k.mul(chunk, CHUNK), PANEL);
-        for (pass, first) in (0..tile.rows).step_by(self.team.rows()).enumerate() {
+        let Seat {
+            team, row, place, ..
+        } = self.seat;
+        let walk = tile.walk(k, place, PANEL);
+        for (pass, first) in (0..tile.rows).step_by(team.rows()).enumerate() {
             let visit =
                 || (0..tile.panels).for_each(|panel| visit(walk.at(first, panel), pass, panel));
             match tile.rows - first {
-                left if left < self.team.rows() => k.when("", k.lt(row, left), visit),
+                left if left < team.rows() => k.when("", k.lt(row, left), visit),
                 _ => visit(),
             }
         }
@@ -173,7 +200,8 @@ pub(crate) fn copy_rolled(
         Flow::Uniform,
         [first, tile.rows.into(), team.rows().into()],
         |row| {
-            let ((address, valid), to) = (locate(row), tile.walk(k, row, byte, PANEL));
+            let ((address, valid), to) =
+                (locate(row), tile.walk(k, tile.place(k, row, byte), PANEL));
             let from = Global::from(k.mad_wide(byte, 1, address));
             for panel in 0..tile.panels {
                 k.copy_async(to.at(0, panel), from.plus(panel * PANEL), CHUNK, valid);

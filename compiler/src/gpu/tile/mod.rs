@@ -7,7 +7,7 @@ mod ring;
 mod shared;
 pub(crate) mod wgmma;
 
-pub(crate) use copy::{Row, Source, Team, Transfer, copy_rolled};
+pub(crate) use copy::{Row, Seat, Source, Team, Transfer, copy_rolled};
 pub(crate) use fragments::{Fragments, Weights};
 pub(crate) use ring::{Cursor, Ring};
 pub(crate) use shared::{CHUNK, PANEL, SharedTile};

@@ -16,8 +16,7 @@ pub(crate) struct Ring {
 /// How far one side has come round a ring.
 #[derive(Clone, Copy)]
 pub(crate) struct Cursor {
-    stage: Val<i32>,
-    parity: Val<i32>,
+    passed: Val<i32>,
     stages: usize,
 }
 
@@ -37,7 +36,7 @@ impl Ring {
     }
 
     pub fn tile(self, k: &Kernel, at: Cursor) -> SharedTile {
-        self.tile.stage(k, at.stage)
+        self.tile.stage(k, at.stage(k))
     }
 
     /// The barrier that the producer completes.
@@ -47,7 +46,7 @@ impl Ring {
 
     /// The producer waits until the stage may be overwritten; at once on the first lap.
     pub fn acquire(self, k: &Kernel, at: Cursor) {
-        k.wait_mbarrier(self.field(k, at, Self::EMPTY), k.xor(at.parity, 1));
+        k.wait_mbarrier(self.field(k, at, Self::EMPTY), k.xor(at.parity(k), 1));
     }
 
     /// The producer sets the stage's word, before it completes the barrier.
@@ -57,7 +56,7 @@ impl Ring {
 
     /// A consumer waits until the stage is full.
     pub fn wait(self, k: &Kernel, at: Cursor) {
-        k.wait_mbarrier(self.full(k, at), at.parity);
+        k.wait_mbarrier(self.full(k, at), at.parity(k));
     }
 
     /// The stage's word, between the wait and the release.
@@ -72,7 +71,7 @@ impl Ring {
     }
 
     fn field(self, k: &Kernel, at: Cursor, offset: usize) -> Shared {
-        let base = k.mad(at.stage, Self::CONTROL_BYTES, self.control.base);
+        let base = k.mad(at.stage(k), Self::CONTROL_BYTES, self.control.base);
         Shared {
             base,
             ..self.control.plus(offset)
@@ -82,27 +81,29 @@ impl Ring {
 
 impl Cursor {
     pub fn new(k: &Kernel, ring: Ring) -> Cursor {
-        let stage = if ring.stages == 1 {
-            0.into()
-        } else {
-            k.variable(0)
-        };
         Cursor {
-            stage,
-            parity: k.variable(0),
+            passed: k.variable(0),
             stages: ring.stages,
         }
     }
 
-    pub fn advance(self, k: &Kernel) {
-        let next = k.add(self.stage, 1);
-        let wraps = k.eq(next, self.stages);
-        k.set(
-            self.parity,
-            k.xor(self.parity, k.select(wraps, Val::from(1), 0)),
-        );
-        if self.stages > 1 {
-            k.set(self.stage, k.select(wraps, Val::from(0), next));
+    /// A stage further.
+    pub fn following(self, k: &Kernel) -> Cursor {
+        Cursor {
+            passed: k.add(self.passed, 1),
+            ..self
         }
+    }
+
+    pub fn advance(self, k: &Kernel) {
+        k.set(self.passed, self.following(k).passed);
+    }
+
+    fn stage(self, k: &Kernel) -> Val<i32> {
+        k.rem(self.passed, self.stages)
+    }
+
+    fn parity(self, k: &Kernel) -> Val<i32> {
+        k.rem(k.div(self.passed, self.stages), 2)
     }
 }

@@ -47,17 +47,21 @@ impl SharedTile {
         self.start.plus((panel * self.rows + row) * PANEL)
     }
 
-    /// Starts at `byte` of `row`, for steps of `step` bytes. No step may carry into the bits that
-    /// `byte` has below a panel's width.
-    pub fn walk(self, k: &Kernel, row: Val<i32>, byte: Val<i32>, step: usize) -> Walk {
+    /// Where `byte` of `row` lies, from the start of the tile.
+    pub fn place(self, k: &Kernel, row: Val<i32>, byte: Val<i32>) -> Val<i32> {
         let (panel, byte) = k.div_rem(byte, PANEL);
-        let line = k.mad(k.mad(panel, self.rows, row), PANEL, self.start.base);
-        let first = k.add(line, k.xor(byte, k.mul(k.rem(row, CHUNKS), CHUNK)));
+        let swizzled = k.xor(byte, k.mul(k.rem(row, CHUNKS), CHUNK));
+        k.mad(k.mad(panel, self.rows, row), PANEL, swizzled)
+    }
+
+    /// Starts at a [`SharedTile::place`], for steps of `step` bytes. No step may carry into the
+    /// bits that the place's byte has below a panel's width.
+    pub fn walk(self, k: &Kernel, place: Val<i32>, step: usize) -> Walk {
         Walk {
             tile: self,
             within_panel: (0..PANEL)
                 .step_by(step)
-                .map(|bytes| k.xor(first, bytes))
+                .map(|bytes| k.add(k.xor(place, bytes), self.start.base))
                 .collect(),
         }
     }
