@@ -2,7 +2,7 @@
 
 use attnc_ir::Launch;
 
-use crate::gpu::parts::{Context, KeyTiles, KeyWalk, Logits, Output, Softmax, WarpRows, Work};
+use crate::gpu::parts::{Context, KeyRows, KeyTiles, Logits, Output, Softmax, WarpRows, Work};
 use crate::gpu::parts::{for_each_work, query_rows, source};
 use crate::gpu::ptx::{Barrier, Flow, Val};
 use crate::gpu::schedule::Order;
@@ -103,7 +103,7 @@ struct Buffers<'a> {
 struct Buffer<'a> {
     /// The first stage.
     tile: SharedTile,
-    rows: KeyWalk<'a>,
+    rows: KeyRows<'a>,
     transfer: Transfer,
 }
 
@@ -121,7 +121,7 @@ impl<'a> Buffers<'a> {
             let transfer = Transfer::new(cx.k, source(cx, operand), seat, tile);
             Buffer {
                 tile,
-                rows: KeyWalk::new(cx, work, operand, seat),
+                rows: KeyRows::new(cx, work, operand).entered(seat),
                 transfer,
             }
         };
@@ -171,12 +171,9 @@ impl<'a> Buffers<'a> {
     /// Starts the tile at hand. After the last tile it reads nothing.
     fn fetch(&self, buffers: &[&Buffer], stage: Val<i32>) {
         let k = self.cx.k;
+        let first = k.add(self.tiles.start, self.seat.row);
         for buffer in buffers {
-            let locate = |distances: &[usize]| {
-                buffer
-                    .rows
-                    .at(self.tiles.start, distances, self.tiles.limit)
-            };
+            let locate = |distances: &[usize]| buffer.rows.at(first, distances, self.tiles.limit);
             buffer
                 .transfer
                 .start(k, buffer.tile.stage(k, stage), locate);

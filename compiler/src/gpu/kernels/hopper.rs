@@ -106,13 +106,13 @@ fn consume(
     let logits = Logits::new(cx, work, warp);
     let softmax = Softmax::new(cx, logits.factor());
     let output = Fragments::new(tiling.warp_rows, tiling.warp_columns(), || k.variable(0.0));
-    let own_queries = (queries.ring.tile, k.mul(turn.warpgroup, wgmma::ROWS));
+    let own_queries = (queries.ring.tile, turn.warpgroup);
     let route = Route::new(cx, work, queries);
     let start_scores = || {
         let products = Fragments::new(tiling.warp_rows, tiling.keys, || k.register());
         keys.ring.wait(k, keys.at);
         turn.wait(k);
-        wgmma::scores(k, factor, &products, own_queries, keys.tile(k));
+        wgmma::scores(k, factor, &products, own_queries, keys.stage(k));
         products
     };
 
@@ -130,13 +130,13 @@ fn consume(
         k.when("", route.any(k), || {
             k.repeat("each tile of keys", Flow::Uniform, || {
                 let products = start_scores();
-                wgmma::accumulate(k, factor, &output, &weights, values.tile(k));
+                wgmma::accumulate(k, factor, &output, &weights, values.stage(k));
                 turn.pass(k);
                 k.wait_wgmma(1);
                 keys.release(k);
                 let logits = logits.apply(products, route.tile(k));
                 // The result is still in flight, so its rescaling waits.
-                let factors: Vec<_> = output.rows().iter().map(|_| k.variable(1.0)).collect();
+                let factors: Vec<_> = output.rows().iter().map(|_| k.register()).collect();
                 let raised = softmax.keep_up(k, &logits, |own| {
                     factors.iter().zip(own).for_each(|(&f, &x)| k.set(f, x))
                 });
@@ -158,7 +158,7 @@ fn consume(
             });
         });
         queries.release(k);
-        wgmma::accumulate(k, factor, &output, &weights, values.tile(k));
+        wgmma::accumulate(k, factor, &output, &weights, values.stage(k));
         k.wait_wgmma(0);
         values.release(k);
     });
@@ -293,7 +293,7 @@ impl Producer<'_> {
     fn copy_keys(&self, lane: Lane, operand: Tensor, start: Val<i32>) {
         let rows = KeyRows::new(self.cx, self.work, operand);
         self.copy(lane, |row| {
-            rows.at(self.cx.k.add(start, row), self.work.kv_len)
+            rows.at(self.cx.k.add(start, row), &[0], self.work.kv_len)[0]
         });
     }
 
@@ -347,6 +347,10 @@ impl Producer<'_> {
 impl Lane {
     fn tile(self, k: &Kernel) -> SharedTile {
         self.ring.tile(k, self.at)
+    }
+
+    fn stage(self, k: &Kernel) -> (SharedTile, Val<i32>) {
+        (self.ring.tile, self.at.stage(k))
     }
 
     fn following(self, k: &Kernel) -> Lane {

@@ -15,7 +15,7 @@ use super::scalar::Scalars;
 use super::schedule::Pass;
 use super::tiling::Tiling;
 pub(crate) use logits::{Logits, WarpRows};
-pub(crate) use operands::{Boxes, KeyRows, KeyWalk, query_rows, source};
+pub(crate) use operands::{Boxes, KeyRows, query_rows, source};
 pub(crate) use output::{Output, Place, Total};
 pub(crate) use softmax::{Base, Softmax};
 pub(crate) use tiles::{KeyTile, KeyTiles};

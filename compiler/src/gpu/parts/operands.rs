@@ -67,75 +67,38 @@ impl<'a> KeyRows<'a> {
         }
     }
 
-    /// The row of a key. Keys from `limit` on are not read.
-    pub fn at(&self, key: Val<i32>, limit: Val<i32>) -> Row {
-        let k = self.cx.k;
-        let slot = page_size(self.cx).map_or(key, |size| k.rem(key, size));
-        let within = (
-            k.mad_wide(slot, self.stride(), self.start),
-            k.lt(key, limit),
-        );
-        self.in_page(key, within)
-    }
-
-    fn stride(&self) -> Val<i32> {
-        let cx = self.cx;
-        cx.host
-            .narrow_stride(cx.k, self.operand, cx.op.kv_axes().row)
-    }
-
-    /// Moves a row from page 0 to the page of `key`, if there are pages.
-    fn in_page(&self, key: Val<i32>, (address, wanted): Row) -> Row {
+    /// The same rows from a thread's first chunk on, ready for a main loop.
+    pub fn entered(self, seat: Seat) -> Self {
         let (cx, k) = (self.cx, self.cx.k);
-        if cx.folded.page.is_none() {
-            return (address, wanted);
-        }
-        let (page, present) = page(cx, self.work, self.operand, key);
-        let stride = cx.host.narrow_stride(k, self.operand, 0);
-        (k.mad_wide(page, stride, address), k.and(present, wanted))
-    }
-}
-
-/// [`KeyRows`] as one thread of a main loop copies them, with all that no tile changes done ahead.
-pub(crate) struct KeyWalk<'a> {
-    /// They start at the thread's chunk.
-    rows: KeyRows<'a>,
-    seat: Seat,
-    /// The thread's chunk of its first row, when the tile starts at key 0 or with page 0.
-    first: Val<i64>,
-    stride: Val<i32>,
-}
-
-impl<'a> KeyWalk<'a> {
-    pub fn new(cx: &'a Context, work: &'a Work, operand: Tensor, seat: Seat) -> Self {
-        let (k, mut rows) = (cx.k, KeyRows::new(cx, work, operand));
-        rows.start = seat.enter(k, source(cx, operand), rows.start);
-        let slot = page_size(cx).map_or(seat.row, |size| k.rem(seat.row, size));
-        KeyWalk {
-            first: k.pin_address(k.mad_wide(slot, rows.stride(), rows.start)),
-            stride: k.pin(rows.stride()),
-            rows,
-            seat,
-        }
+        let start = k.pin_address(seat.enter(k, source(cx, self.operand), self.start));
+        KeyRows { start, ..self }
     }
 
-    /// The thread's rows of the tile at key `start`. Keys from `limit` on are not read.
-    pub fn at(&self, start: Val<i32>, distances: &[usize], limit: Val<i32>) -> Vec<Row> {
-        let (cx, k) = (self.rows.cx, self.rows.cx.k);
-        let own = k.add(start, self.seat.row);
-        let left = k.sub(limit, own);
-        let Some(size) = page_size(cx) else {
-            let address = k.mad_wide(start, self.stride, self.first);
-            let row = |&rows: &usize| (k.mad_wide(self.stride, rows, address), k.gt(left, rows));
-            return distances.iter().map(row).collect();
+    /// The rows at these distances from key `first`. Keys from `limit` on are not read.
+    pub fn at(&self, first: Val<i32>, distances: &[usize], limit: Val<i32>) -> Vec<Row> {
+        let (cx, k, axes) = (self.cx, self.cx.k, self.cx.op.kv_axes());
+        let stride = cx.host.narrow_stride(k, self.operand, axes.row);
+        let keys = distances.iter().map(|&rows| (rows, k.add(first, rows)));
+        let Some(page_size) = page_size(cx) else {
+            let row = |(_, key)| (k.mad_wide(key, stride, self.start), k.lt(key, limit));
+            return keys.map(row).collect();
         };
-        let row = |&rows: &usize| match k.add(own, rows) {
-            key if cx.tiling.keys % size == 0 && rows % size == 0 => {
-                self.rows.in_page(key, (self.first, k.gt(left, rows)))
-            }
-            key => self.rows.at(key, limit),
+        let page_stride = cx.host.narrow_stride(k, self.operand, 0);
+        let slot = |key| k.mad_wide(k.rem(key, page_size), stride, self.start);
+        let first_slot = slot(first);
+        let row = |(rows, key)| {
+            let (page, present) = page(cx, self.work, self.operand, key);
+            let slot = if rows % page_size == 0 {
+                first_slot
+            } else {
+                slot(key)
+            };
+            (
+                k.mad_wide(page, page_stride, slot),
+                k.and(present, k.lt(key, limit)),
+            )
         };
-        distances.iter().map(row).collect()
+        keys.map(row).collect()
     }
 }
 

@@ -84,7 +84,11 @@ impl Kernel {
             return c;
         }
         let [a, b] = if a.bits().is_some() { [b, a] } else { [a, b] };
-        self.compute(&["mad.wide.u32"], &[a.operand(), b.operand(), c.operand()])
+        // ptxas fuses these two, but makes three instructions of a `mad.wide`.
+        self.add(
+            self.compute(&["mul.wide.u32"], &[a.operand(), b.operand()]),
+            c,
+        )
     }
 
     /// The quotient of `a >= 0` and `b > 0`.

@@ -51,11 +51,12 @@ impl Seat {
     /// It lies in the first panel, so any `tile` gives the same.
     pub fn new(k: &Kernel, team: Team, tile: SharedTile) -> Seat {
         let (row, chunk) = k.div_rem(team.member, THREADS_PER_ROW);
+        let place = k.pin(tile.place(k, row, k.mul(chunk, CHUNK)));
         Seat {
             team,
-            row: k.pin(row),
+            row: k.div(place, PANEL),
             chunk,
-            place: k.pin(tile.place(k, row, k.mul(chunk, CHUNK))),
+            place,
         }
     }
 

@@ -9,17 +9,6 @@ use crate::gpu::ptx::{Factor, Kernel, Val};
 /// The bytes of depth that one instruction covers.
 pub(crate) const STEP: usize = 2 * CHUNK;
 
-/// A warp's queries.
-pub(crate) struct Queries {
-    tile: SharedTile,
-    /// This thread's place in the tile.
-    place: Val<i32>,
-    rows: usize,
-    /// How many [`STEP`]s deep they are; even for TF32.
-    steps: usize,
-    resident: Option<Weights>,
-}
-
 /// A warp's two products, for any stage of its operands' tiles.
 pub(crate) struct Products {
     factor: Factor,
@@ -27,6 +16,18 @@ pub(crate) struct Products {
     /// This thread's places in a tile of keys and in a tile of values.
     in_keys: Val<i32>,
     in_values: Vec<Val<i32>>,
+}
+
+/// A warp's queries.
+pub(crate) struct Queries {
+    /// It starts at the warp's first row.
+    tile: SharedTile,
+    /// This thread's place in 16 rows of a tile, for `ldmatrix`.
+    place: Val<i32>,
+    rows: usize,
+    /// How many [`STEP`]s deep they are; even for TF32.
+    steps: usize,
+    resident: Option<Weights>,
 }
 
 impl Queries {
@@ -40,8 +41,8 @@ impl Queries {
     ) -> Queries {
         let (chunk, row) = k.div_rem(k.lane(), 16);
         Queries {
-            tile,
-            place: k.pin(tile.place(k, k.add(first_row, row), k.mul(chunk, CHUNK))),
+            tile: tile.below(k, k.broadcast(first_row, 0)),
+            place: k.pin(tile.place(k, row, k.mul(chunk, CHUNK))),
             rows,
             steps,
             resident: None,
@@ -80,21 +81,26 @@ impl Products {
         let (in_keys, in_values) = if factor == Factor::Tf32 {
             let (column, pair) = k.div_rem(k.lane(), Fragments::LANES_PER_ROW);
             let byte = k.mul(k.add(first_column, column), 4);
-            let in_values = [0, 1].map(|odd| values.place(k, k.mad(pair, 2, odd), byte));
+            let in_values = [0, 1].map(|odd| k.pin(values.place(k, k.mad(pair, 2, odd), byte)));
             (keys.place(k, row, k.mul(matrix, CHUNK)), in_values.into())
         } else {
             let (high, low) = k.div_rem(matrix, 2);
             let byte = k.mad(high, CHUNK, k.mul(first_column, 2));
+            let in_values = match first_column.constant() {
+                // The same place, and a register saved where they are scarcest.
+                Some(0) => queries.place,
+                _ => k.pin(values.place(k, k.mad(low, 8, row), byte)),
+            };
             (
                 keys.place(k, k.mad(high, 8, row), k.mul(low, CHUNK)),
-                vec![values.place(k, k.mad(low, 8, row), byte)],
+                vec![in_values],
             )
         };
         Products {
             factor,
             queries,
             in_keys: k.pin(in_keys),
-            in_values: in_values.into_iter().map(|place| k.pin(place)).collect(),
+            in_values,
         }
     }
 

@@ -99,7 +99,7 @@ impl Cursor {
         k.set(self.passed, self.following(k).passed);
     }
 
-    fn stage(self, k: &Kernel) -> Val<i32> {
+    pub fn stage(self, k: &Kernel) -> Val<i32> {
         k.rem(self.passed, self.stages)
     }
 

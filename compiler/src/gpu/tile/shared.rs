@@ -42,6 +42,15 @@ impl SharedTile {
         }
     }
 
+    /// The same tile from a row on, a multiple of 8.
+    pub fn below(self, k: &Kernel, row: Val<i32>) -> SharedTile {
+        let base = k.mad(row, PANEL, self.start.base);
+        SharedTile {
+            start: Shared { base, ..self.start },
+            ..self
+        }
+    }
+
     /// The start of a row that is a multiple of 8, within a panel.
     pub fn corner(self, row: usize, panel: usize) -> Shared {
         self.start.plus((panel * self.rows + row) * PANEL)

@@ -6,16 +6,16 @@ use crate::gpu::ptx::{Factor, Kernel, Val, WgmmaA};
 /// The rows of a warpgroup's product.
 pub(crate) const ROWS: usize = 64;
 
-/// `scores = queries . keys^T`, for the warpgroup whose rows start at `first_row`.
+/// `scores = queries . keys^T`, for one warpgroup's rows and one stage of keys.
 pub(crate) fn scores(
     k: &Kernel,
     factor: Factor,
     scores: &Fragments,
-    (queries, first_row): (SharedTile, Val<i32>),
-    keys: SharedTile,
+    (queries, warpgroup): (SharedTile, Val<i32>),
+    (keys, stage): (SharedTile, Val<i32>),
 ) {
-    let a = Descriptor::new(k, queries, k.mul(first_row, PANEL));
-    let b = Descriptor::new(k, keys, 0.into());
+    let a = Descriptor::new(k, queries, warpgroup, ROWS * PANEL);
+    let b = Descriptor::new(k, keys, stage, keys.bytes());
     k.wgmma_fence();
     for depth in (0..keys.panels * PANEL).step_by(STEP) {
         let at = |tile: SharedTile| depth / PANEL * tile.rows * PANEL + depth % PANEL;
@@ -28,15 +28,15 @@ pub(crate) fn scores(
     k.commit_wgmma();
 }
 
-/// `output += weights . values`.
+/// `output += weights . values`, for one stage of values.
 pub(crate) fn accumulate(
     k: &Kernel,
     factor: Factor,
     output: &Fragments,
     weights: &Weights,
-    values: SharedTile,
+    (values, stage): (SharedTile, Val<i32>),
 ) {
-    let b = Descriptor::new(k, values, 0.into());
+    let b = Descriptor::new(k, values, stage, values.bytes());
     k.wgmma_fence();
     for (step, &a) in weights[0].iter().enumerate() {
         k.wgmma(
@@ -61,8 +61,10 @@ impl Descriptor {
     /// The 128-byte swizzle, and the distance from 8 rows to the next 8.
     const HIGH: i32 = 1 << 30 | (8 * PANEL / Self::UNIT) as i32;
 
-    fn new(k: &Kernel, tile: SharedTile, offset: Val<i32>) -> Descriptor {
-        let address = k.and(k.div(k.add(tile.start.base, offset), Self::UNIT), 0x3fff);
+    /// It starts `steps` times `bytes` after `tile` does.
+    fn new(k: &Kernel, tile: SharedTile, steps: Val<i32>, bytes: usize) -> Descriptor {
+        let base = k.and(k.div(tile.start.base, Self::UNIT), 0x3fff);
+        let address = k.mad(steps, bytes / Self::UNIT, base);
         // The distance between panels, which only a transposed factor uses.
         let leading = (tile.rows * PANEL / Self::UNIT) << 16;
         Descriptor(k.add(address, leading + tile.start.offset / Self::UNIT))
