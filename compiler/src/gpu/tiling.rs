@@ -160,7 +160,12 @@ impl Tiling {
                 // With 32 rows a warp, fewer keys would not pay for reading Q again.
                 let keys = keys.iter().filter(|&&keys| shape[1] == 16 || keys >= 64);
                 all.extend(keys.flat_map(|&keys| {
-                    [1, 2].map(|stages| Tiling::ampere(problem, shape, keys, stages))
+                    let [one, two] = [1, 2].map(|n| Tiling::ampere(problem, shape, keys, n));
+                    // A second stage saves a barrier, but is not worth a multiprocessor's second block.
+                    match 2 * two.shared_bytes() <= pipeline.shared_limit() && !problem.widens {
+                        true => [two, one],
+                        false => [one, two],
+                    }
                 }));
             }
         }
@@ -314,6 +319,11 @@ impl Tiling {
         self.shared_bytes() <= self.pipeline.shared_limit()
             && self.tile_registers() <= self.register_limit()
             && self.keys * self.problem.dtype.bytes() >= mma::STEP
+    }
+
+    /// Whether the tiles leave ptxas few registers.
+    pub fn is_crowded(self) -> bool {
+        self.tile_registers() >= 160
     }
 
     /// Whether enough registers are left over for ptxas not to spill.
