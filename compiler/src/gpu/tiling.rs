@@ -321,9 +321,13 @@ impl Tiling {
             && self.keys * self.problem.dtype.bytes() >= mma::STEP
     }
 
-    /// Whether the tiles leave ptxas few registers.
-    pub fn is_crowded(self) -> bool {
-        self.tile_registers() >= 160
+    /// How many keys' weights are made at once, with a branch before the next. Without the branches
+    /// ptxas holds on to a whole tile's, and spills where registers are short.
+    pub fn run_of_keys(self) -> usize {
+        match self.tile_registers() {
+            ..160 => self.keys,
+            _ => self.keys.min(16),
+        }
     }
 
     /// Whether enough registers are left over for ptxas not to spill.

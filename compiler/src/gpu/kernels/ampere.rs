@@ -78,8 +78,24 @@ fn main_loop(
             buffers.fetch(&in_step, stage);
         }
         softmax.raise(k, &logits, |factors| output.scale_rows(k, factors));
-        let weights = softmax.weigh(k, &logits).weights(k, factor);
-        products.accumulate(k, output, &weights, operands[1].stage(k, stage));
+        let values = operands[1].stage(k, stage);
+        let run = cx.tiling.run_of_keys();
+        let weigh = |first| {
+            softmax
+                .weigh(k, &logits.columns(first, run))
+                .weights(k, factor)
+        };
+        // Each run's product overlaps the next run's exponentials.
+        let mut weights = weigh(0);
+        k.leavable("add the values", |leave_if| {
+            for first in (0..cx.tiling.keys).step_by(run) {
+                products.accumulate(k, output, &weights, values.below(k, first.into()));
+                if first + run < cx.tiling.keys {
+                    weights = weigh(first + run);
+                    leave_if(k.ge(k.add(tile.start, first + run), tiles.limit));
+                }
+            }
+        });
         if staged {
             k.set(stage, k.xor(stage, 1));
         }

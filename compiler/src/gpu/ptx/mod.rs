@@ -107,6 +107,15 @@ impl Kernel {
         }
     }
 
+    /// Runs `body`, which gets a way to skip its own rest on a condition that the warp shares.
+    pub fn leavable(&self, title: &'static str, body: impl FnOnce(&dyn Fn(Val<bool>))) {
+        let after = self.label();
+        self.scope(title, || {
+            body(&|leave| self.jump(Flow::Uniform, leave, &after))
+        });
+        self.push(Statement::Label(after));
+    }
+
     /// Runs `body` once, and again for as long as it gives true.
     pub fn repeat(&self, title: &'static str, flow: Flow, body: impl FnOnce() -> Val<bool>) {
         let top = self.label();

@@ -68,6 +68,14 @@ impl Fragments {
         }
     }
 
+    /// So many columns from `first` on, both multiples of 8.
+    pub fn columns(&self, first: usize, count: usize) -> Fragments {
+        let part = |row: &Vec<_>| row[first / 4..][..count / 4].into();
+        Fragments {
+            rows: self.rows.iter().map(part).collect(),
+        }
+    }
+
     /// Multiplies each of this thread's rows by its factor.
     pub fn scale_rows(&self, k: &Kernel, factors: &[Val<f32>]) {
         for (row, &factor) in self.rows.iter().zip(factors) {

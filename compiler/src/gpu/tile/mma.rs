@@ -160,7 +160,7 @@ impl Products {
         scores
     }
 
-    /// `output += weights . values`.
+    /// `output += weights . values`, for as many rows of `values` as there are weights.
     pub fn accumulate(
         &self,
         k: &Kernel,
@@ -173,7 +173,7 @@ impl Products {
             return self.accumulate_f32(k, output, weights, values);
         }
         let walk = values.walk(k, self.in_values[0], STEP);
-        for step in 0..values.rows / 16 {
+        for step in 0..weights[0].len() {
             for pair in 0..output.shape().1 / 16 {
                 let b = k.load_matrices(walk.at(16 * step, pair), true);
                 for (down, a) in weights.iter().enumerate() {
@@ -211,7 +211,7 @@ impl Products {
         for across in 0..output.shape().1 / 8 {
             // Tensor cores may round toward zero, so they sum only one tile: the bias cannot build up.
             let tile = Fragments::new(output.shape().0, 8, || k.register());
-            for step in 0..values.rows / 8 {
+            for step in 0..weights[0].len() {
                 let b = split(
                     k,
                     [0, 1].map(|odd| k.load_shared(walks[odd].at(8 * step, across), 4)[0]),
