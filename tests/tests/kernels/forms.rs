@@ -7,8 +7,21 @@ use std::fs;
 use crate::{ARCHITECTURES, compile, entries, sources};
 
 const FAMILIES: [&str; 15] = [
-    "bar", "barrier", "cp", "elect", "fence", "ldmatrix", "mbarrier", "mma", "prmt", "redux",
-    "setmaxnreg", "shfl", "stmatrix", "vote", "wgmma",
+    "bar",
+    "barrier",
+    "cp",
+    "elect",
+    "fence",
+    "ldmatrix",
+    "mbarrier",
+    "mma",
+    "prmt",
+    "redux",
+    "setmaxnreg",
+    "shfl",
+    "stmatrix",
+    "vote",
+    "wgmma",
 ];
 
 /// Spellings that the ISA defines as one instruction, or as one layout.
@@ -23,19 +36,34 @@ const SYNONYMS: [(&str, &str); 4] = [
 fn forms(ptx: &str) -> impl Iterator<Item = String> {
     let code = ptx.lines().flat_map(|line| line.split("//").next());
     let words = code.flat_map(|line| line.split([' ', '\t', ';', '{']));
-    let in_family = |word: &&str| word.split_once('.').is_some_and(|(first, _)| FAMILIES.contains(&first));
+    let in_family = |word: &&str| {
+        word.split_once('.')
+            .is_some_and(|(first, _)| FAMILIES.contains(&first))
+    };
     words.filter(in_family).map(|form| {
-        SYNONYMS.iter().fold(form.to_owned(), |form, (other, usual)| form.replace(other, usual))
+        SYNONYMS
+            .iter()
+            .fold(form.to_owned(), |form, (other, usual)| {
+                form.replace(other, usual)
+            })
     })
 }
 
 #[test]
 fn every_emitted_form_is_in_the_calibration_corpus() {
     let kernel = |case: std::path::PathBuf| fs::read_to_string(case.join("kernel.ptx")).unwrap();
-    let corpus: String = entries("tests/calibration/cases").into_iter().map(kernel).collect();
+    let corpus: String = entries("tests/calibration/cases")
+        .into_iter()
+        .map(kernel)
+        .collect();
     let known: BTreeSet<_> = forms(&corpus).collect();
 
-    let variants = [("f32", "f32", 64, 16), ("f16", "f8e4m3", 64, 16), ("f16", "f16", 192, 1), ("f16", "f16", 6, 3)];
+    let variants = [
+        ("f32", "f32", 64, 16),
+        ("f16", "f8e4m3", 64, 16),
+        ("f16", "f16", 192, 1),
+        ("f16", "f16", 6, 3),
+    ];
     let variants = variants.map(|(ty, cache, dim, page)| {
         format!(
             "program p(in q: {ty}[B, 2, M, {dim}], in k: {cache}[G, 1, {page}, {dim}],
@@ -45,7 +73,10 @@ fn every_emitted_form_is_in_the_calibration_corpus() {
         )
     });
     let mut emitted = BTreeSet::new();
-    for source in sources("examples").map(|(_, source)| source).chain(variants) {
+    for source in sources("examples")
+        .map(|(_, source)| source)
+        .chain(variants)
+    {
         for target in ARCHITECTURES {
             emitted.extend(forms(compile(&source, target).ptx()));
         }

@@ -24,7 +24,12 @@ impl Case {
         Case::compiled_by(&compilers, source, sizes, seed)
     }
 
-    pub fn compiled_by(compilers: &[Compiler], source: &str, sizes: &[(&str, i64)], seed: u64) -> Case {
+    pub fn compiled_by(
+        compilers: &[Compiler],
+        source: &str,
+        sizes: &[(&str, i64)],
+        seed: u64,
+    ) -> Case {
         let compile = |compiler: &Compiler| {
             let module = compiler.compile_str("test.attn", source);
             module.unwrap_or_else(|error| panic!("{error}"))
@@ -45,7 +50,11 @@ impl Case {
     }
 
     pub fn tensor(&mut self, name: &str) -> &mut HostTensor {
-        let found = self.arguments.tensors.iter_mut().find(|own| own.name == name);
+        let found = self
+            .arguments
+            .tensors
+            .iter_mut()
+            .find(|own| own.name == name);
         found.unwrap_or_else(|| panic!("no parameter is called {name}"))
     }
 
@@ -81,7 +90,8 @@ impl Case {
 
     /// Asserts that every backend gives the reference's answer.
     pub fn check(&self) {
-        let expected = Expected::from_reference(&raw(&self.modules[0])[0], &self.arguments).unwrap();
+        let expected =
+            Expected::from_reference(&raw(&self.modules[0])[0], &self.arguments).unwrap();
         for (backend, outputs) in self.run() {
             if let Err(error) = expected.judge(&outputs) {
                 panic!("{backend}: {error}\n{}", self.source);

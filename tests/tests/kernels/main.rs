@@ -16,8 +16,12 @@ const ARCHITECTURES: [Target; 2] = [Target::Sm80, Target::Sm90a];
 
 /// The entries of a folder of the repository, in order.
 fn entries(folder: &str) -> Vec<PathBuf> {
-    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(folder);
-    let paths = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR"))
+        .join("..")
+        .join(folder);
+    let paths = fs::read_dir(folder)
+        .unwrap()
+        .map(|entry| entry.unwrap().path());
     let mut paths: Vec<_> = paths.collect();
     paths.sort();
     assert!(!paths.is_empty());
@@ -34,7 +38,9 @@ fn sources(folder: &str) -> impl Iterator<Item = (String, String)> {
 }
 
 fn compile(source: &str, target: Target) -> Module {
-    let module = Compiler::new().target(target).compile_str("test.attn", source);
+    let module = Compiler::new()
+        .target(target)
+        .compile_str("test.attn", source);
     let module = module.unwrap_or_else(|error| panic!("{error}"));
     assert_eq!(module.warnings(), "");
     module

@@ -34,7 +34,11 @@ struct Batch {
 fn pairings(seeds: std::ops::Range<u64>) -> impl Iterator<Item = Batch> {
     seeds.map(|seed| {
         let queries = [Side::Dense, Side::Packed][seed as usize % 2];
-        Batch::new(queries, [Side::Dense, Side::Packed, Side::Paged][seed as usize / 2 % 3], seed)
+        Batch::new(
+            queries,
+            [Side::Dense, Side::Packed, Side::Paged][seed as usize / 2 % 3],
+            seed,
+        )
     })
 }
 
@@ -42,9 +46,18 @@ impl Batch {
     fn new(queries: Side, keys: Side, seed: u64) -> Batch {
         let mut rng = Rng::with_seed(seed);
         let mut pick = |options: &[&'static str]| options[rng.usize(..options.len())];
-        let (dim, index) = (pick(&["64", "64", "128", "40"]), pick(&["i32", "u32", "i64"]));
-        let (ty, page) = (pick(&["f16", "bf16"]), pick(&["1", "3", "8", "16", "48", "256"]));
-        let (cache, mask) = (pick(&[ty, ty, ty, "f8e4m3"]), pick(&["causal", "|i, j| true"]));
+        let (dim, index) = (
+            pick(&["64", "64", "128", "40"]),
+            pick(&["i32", "u32", "i64"]),
+        );
+        let (ty, page) = (
+            pick(&["f16", "bf16"]),
+            pick(&["1", "3", "8", "16", "48", "256"]),
+        );
+        let (cache, mask) = (
+            pick(&[ty, ty, ty, "f8e4m3"]),
+            pick(&["causal", "|i, j| true"]),
+        );
         let (q, q_metadata, q_option) = match queries {
             Side::Dense => ("B, M", "q_meta: I[B]", "q_len"),
             _ => ("M", "q_meta: I[B + 1]", "q_offsets"),
@@ -52,7 +65,11 @@ impl Batch {
         let (kv, kv_metadata, kv_option) = match keys {
             Side::Dense => ("B, N", "kv_meta: I[B]", "kv_len"),
             Side::Packed => ("N", "kv_meta: I[B + 1]", "kv_offsets"),
-            Side::Paged => ("G, PAGE", "kv_meta: I[B], in table: I[B, P]", "pages = table, kv_len"),
+            Side::Paged => (
+                "G, PAGE",
+                "kv_meta: I[B], in table: I[B, P]",
+                "pages = table, kv_len",
+            ),
         };
         let source = format!(
             "type I = {index}; const PAGE = {page};
@@ -64,7 +81,13 @@ impl Batch {
         );
         let (page, batch) = (page.parse().unwrap(), SEQUENCES as i64);
         let width = (KEYS - 1) / page + 1;
-        let rows = |side, most| if side == Side::Packed { batch * most + 3 } else { most };
+        let rows = |side, most| {
+            if side == Side::Packed {
+                batch * most + 3
+            } else {
+                most
+            }
+        };
         let sizes = [
             ("B", batch),
             ("M", rows(queries, QUERIES)),
@@ -74,19 +97,34 @@ impl Batch {
         ];
         let mut case = Case::new(&source, &sizes, seed);
         case.options = Options::new().splits(rng.u32(0..4));
-        Batch { case, queries, keys, page, width, rng }
+        Batch {
+            case,
+            queries,
+            keys,
+            page,
+            width,
+            rng,
+        }
     }
 
     /// Sets lengths or offsets that make sense, and gives each sequence's first row and length.
     fn orderly(&mut self, name: &str, side: Side, most: i64) -> Vec<(i64, i64)> {
-        let mut lengths = [0, 1, self.rng.i64(2..=8), self.rng.i64(..=most).rem_euclid(most), most];
+        let mut lengths = [
+            0,
+            1,
+            self.rng.i64(2..=8),
+            self.rng.i64(..=most).rem_euclid(most),
+            most,
+        ];
         self.rng.shuffle(&mut lengths);
         if side != Side::Packed {
             self.case.set(name, &lengths);
             return (0..).map(|sequence| sequence * most).zip(lengths).collect();
         }
         let mut offsets = vec![self.rng.i64(0..3)];
-        lengths.iter().for_each(|length| offsets.push(offsets[offsets.len() - 1] + length));
+        lengths
+            .iter()
+            .for_each(|length| offsets.push(offsets[offsets.len() - 1] + length));
         self.case.set(name, &offsets);
         offsets.into_iter().zip(lengths).collect()
     }
@@ -94,7 +132,16 @@ impl Batch {
     /// Overwrites a tensor with values near and far beyond both ends of `0..=bound`.
     fn hostile(&mut self, name: &str, bound: i64) {
         let rng = &mut self.rng;
-        let far = [i64::MIN, i32::MIN.into(), -1, i32::MAX.into(), 1 << 31, 1 << 32, (1 << 32) + 1, i64::MAX];
+        let far = [
+            i64::MIN,
+            i32::MIN.into(),
+            -1,
+            i32::MAX.into(),
+            1 << 31,
+            1 << 32,
+            (1 << 32) + 1,
+            i64::MAX,
+        ];
         self.case.tensor(name).fill(|_| {
             Scalar::Int(match rng.u8(..6) {
                 0 => far[rng.usize(..far.len())],
@@ -106,7 +153,14 @@ impl Batch {
 
     fn hostile_keys(&mut self) {
         let rows = self.case.tensor("k").shape[0] as i64;
-        self.hostile("kv_meta", if self.keys == Side::Packed { rows } else { KEYS });
+        self.hostile(
+            "kv_meta",
+            if self.keys == Side::Packed {
+                rows
+            } else {
+                KEYS
+            },
+        );
         if self.keys == Side::Paged {
             self.hostile("table", rows);
         }
@@ -123,7 +177,8 @@ fn no_unused_slot_reaches_a_result() {
                 used.insert(match batch.keys {
                     Side::Paged => {
                         let entry = sequence * batch.width + key / batch.page;
-                        batch.case.tensor("table").get(entry as usize).int() * batch.page + key % batch.page
+                        batch.case.tensor("table").get(entry as usize).int() * batch.page
+                            + key % batch.page
                     }
                     _ => first + key,
                 });
@@ -185,7 +240,9 @@ fn no_scatter_lands_in_another_page() {
         // All different, since either of two writes to one place may win.
         let owners = [-1, 0, 1, 2, 3, 1 << 32];
         let positions = (-2..10).chain([1 << 34, i64::MAX, i64::MIN]);
-        let mut places: Vec<_> = positions.flat_map(|at| owners.map(|owner| (owner, at))).collect();
+        let mut places: Vec<_> = positions
+            .flat_map(|at| owners.map(|owner| (owner, at)))
+            .collect();
         rng.shuffle(&mut places);
         let (owners, positions): (Vec<_>, Vec<_>) = places.into_iter().unzip();
         case.set("owner", &owners);

@@ -17,21 +17,41 @@ fn attention(ty: &str, [dim, value_dim]: [usize; 2], options: &str) -> String {
 
 #[test]
 fn every_schedule_that_tuning_may_pick_is_right() {
-    for (target, dim) in ARCHITECTURES.into_iter().flat_map(|target| [(target, 64), (target, 128)]) {
+    for (target, dim) in ARCHITECTURES
+        .into_iter()
+        .flat_map(|target| [(target, 64), (target, 128)])
+    {
         let source = attention("f16", [dim; 2], "mask = causal");
         let module = compile(&source, target);
         let candidates = &plans(&module)[0].tiles[&0].candidates;
         assert!(candidates.len() > 2);
         for (seed, &schedule) in (0..).zip(candidates) {
             let compiler = Compiler::new().target(target).schedule(schedule);
-            Case::compiled_by(&[compiler], &source, &[("B", 1), ("M", 70), ("N", 300)], seed).check();
+            Case::compiled_by(
+                &[compiler],
+                &source,
+                &[("B", 1), ("M", 70), ("N", 300)],
+                seed,
+            )
+            .check();
         }
     }
 }
 
 #[test]
 fn head_dimensions_from_1_to_576() {
-    let dims = [[1, 1], [7, 33], [24, 8], [80, 80], [96, 160], [192, 128], [256, 256], [330, 257], [576, 512], [2, 576]];
+    let dims = [
+        [1, 1],
+        [7, 33],
+        [24, 8],
+        [80, 80],
+        [96, 160],
+        [192, 128],
+        [256, 256],
+        [330, 257],
+        [576, 512],
+        [2, 576],
+    ];
     for (seed, dims) in (0..).zip(dims) {
         for (ty, queries) in [("f16", 25), ("bf16", 2), ("f32", 19)] {
             let source = attention(ty, dims, "mask = causal");
@@ -43,7 +63,18 @@ fn head_dimensions_from_1_to_576() {
 #[test]
 fn lengths_around_the_tiles_edges() {
     let source = attention("bf16", [64; 2], "mask = |i, j| window(i, j, 100, 3)");
-    let lengths = [(0, 5), (5, 0), (40, 0), (1, 1), (16, 64), (17, 63), (43, 129), (64, 128), (65, 257), (130, 20)];
+    let lengths = [
+        (0, 5),
+        (5, 0),
+        (40, 0),
+        (1, 1),
+        (16, 64),
+        (17, 63),
+        (43, 129),
+        (64, 128),
+        (65, 257),
+        (130, 20),
+    ];
     for (seed, (queries, keys)) in (0..).zip(lengths) {
         Case::new(&source, &[("B", 2), ("M", queries), ("N", keys)], seed).check();
     }
@@ -52,7 +83,11 @@ fn lengths_around_the_tiles_edges() {
 #[test]
 fn hoppers_protocol_holds_however_warps_interleave() {
     let hopper = [Compiler::new().target(Target::Sm90a)];
-    let masks = ["causal", "|i, j| j / 128 % 2 == i / 40 % 2", "|i, j| (i * 7 + j * j) % 311 == 0 && i > 60"];
+    let masks = [
+        "causal",
+        "|i, j| j / 128 % 2 == i / 40 % 2",
+        "|i, j| (i * 7 + j * j) % 311 == 0 && i > 60",
+    ];
     for (seed, mask) in (0..12).zip(masks.into_iter().cycle()) {
         let source = attention("f16", [64 << (seed % 2); 2], &format!("mask = {mask}"));
         Case::compiled_by(&hopper, &source, &[("B", 3), ("M", 150), ("N", 520)], seed).check();

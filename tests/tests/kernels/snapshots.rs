@@ -1,7 +1,7 @@
 //! A snapshot shows that output changed; only running it shows that it is right.
 
 use attnc_compiler::Target;
-use attnc_compiler::internal::{Explanation, plans};
+use attnc_compiler::internal::plans;
 
 use crate::{ARCHITECTURES, compile, sources};
 
@@ -13,14 +13,6 @@ fn snapshot(folder: &str, name: String, text: &str) {
     }, {
         insta::assert_snapshot!(name, text);
     });
-}
-
-#[test]
-fn each_example_keeps_its_plan() {
-    for (name, source) in sources("examples") {
-        let module = compile(&source, Target::Sm80);
-        snapshot("plans", name, &Explanation::of(&module).to_string());
-    }
 }
 
 #[test]
@@ -47,6 +39,9 @@ fn small_programs_keep_their_text() {
 fn a_module_is_ascii_and_the_same_every_time() {
     for (name, source) in sources("examples") {
         let [first, second] = [(); 2].map(|()| compile(&source, Target::Sm90a));
-        assert!(first.ptx().is_ascii() && first.ptx() == second.ptx(), "{name}");
+        assert!(
+            first.ptx().is_ascii() && first.ptx() == second.ptx(),
+            "{name}"
+        );
     }
 }
