@@ -172,6 +172,13 @@ impl Diagnostics {
         Reported
     }
 
+    /// Whether an unknown name has been reported there, so that no second search for a near one is
+    /// needed when its function is inlined again.
+    pub fn knows_of(&self, name: Span) -> bool {
+        let unknown = (self.list.iter()).filter(|each| each.code == Code::UnknownName);
+        (unknown.filter_map(|each| each.primary.as_ref())).any(|label| label.span == name)
+    }
+
     pub fn has_errors(&self) -> bool {
         self.errors > 0
     }

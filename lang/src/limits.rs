@@ -2,6 +2,8 @@
 
 /// Bytes of source.
 pub const SOURCE_BYTES: usize = 16 << 20;
+/// Tokens of source. The tree takes up to about 150 bytes for each.
+pub const TOKENS: usize = 4_000_000;
 /// Characters in a name.
 pub const NAME: usize = 255;
 /// Expressions within expressions, as written.

@@ -56,6 +56,7 @@ fn the_manual_states_the_limits() {
     });
     let limits = [
         limits::SOURCE_BYTES,
+        limits::TOKENS,
         limits::NAME,
         limits::PROGRAMS,
         limits::PARAMETERS,

@@ -235,6 +235,9 @@ impl<'a> Lowerer<'a> {
     }
 
     fn unknown_type<T>(&mut self, Name { text, span }: Name) -> Fallible<T> {
+        if self.diagnostics.knows_of(span) {
+            return Err(Reported);
+        }
         let items = self.items.by_name.values();
         let aliases = items.filter(|item| matches!(item.kind, ItemKind::Type(_)));
         let built_in = DType::ALL.map(DType::name);

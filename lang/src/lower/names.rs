@@ -71,6 +71,9 @@ impl<'a> Lowerer<'a> {
     }
 
     fn unknown_value(&mut self, Name { text, span }: Name) -> Reported {
+        if self.diagnostics.knows_of(span) {
+            return Reported;
+        }
         let in_function = self.context.call.is_some() || !self.items.active.is_empty();
         let is_size = (self.unit.program.sizes.values()).any(|size| size.name == text);
         let is_parameter = (self.unit.program.parameters()).any(|(_, info)| info.name == text);
@@ -92,6 +95,9 @@ impl<'a> Lowerer<'a> {
     }
 
     pub(super) fn unknown_function(&mut self, Name { text, span }: Name) -> Reported {
+        if self.diagnostics.knows_of(span) {
+            return Reported;
+        }
         let items = self.items.by_name.values();
         let functions = items.filter(|item| matches!(item.kind, ItemKind::Fn(_)));
         let known = functions.map(|item| item.name.text).chain(Builtin::names());

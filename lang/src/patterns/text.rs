@@ -78,7 +78,13 @@ fn is_remark(line: &str) -> bool {
     let is_blank = line
         .chars()
         .all(|c| c.is_whitespace() || matches!(c, ',' | ';' | '\u{1a}'));
-    is_blank || line.starts_with('#') || line.starts_with("sep=")
+    let is_comment = line.starts_with('#') && !cells(line).next().is_some_and(is_formula_error);
+    is_blank || is_comment || line.starts_with("sep=")
+}
+
+/// What a spreadsheet writes for a failed formula, such as `#N/A` or `#DIV/0!`.
+fn is_formula_error(cell: &str) -> bool {
+    cell.ends_with(['!', '?']) && !cell.contains(char::is_lowercase) || cell.starts_with("#N/A")
 }
 
 fn is_title(line: &str) -> bool {

@@ -8,18 +8,17 @@ use crate::{Code, Diagnostic, Span, limits};
 
 /// Parses a file. It always gives a tree, of all that it could make out.
 pub fn parse<'a>(source: &'a str, diagnostics: &mut Diagnostics) -> File<'a> {
-    if source.len() > limits::SOURCE_BYTES {
-        let (size, limit) = (source.len(), limits::SOURCE_BYTES >> 20);
-        let message = format!("the source has {size} bytes, and the limit is {limit} MiB");
-        let help = "keep a large pattern in a file of its own, and `load` it";
-        diagnostics.report(Diagnostic::error(Code::Limit, message).help(help));
-        return File {
-            items: Vec::new(),
-            lost_an_item: true,
-        };
-    }
-    let mut tokens = lex(source);
-    tokens.retain(|token| token.kind != Kind::Comment);
+    let tokens = match tokens(source) {
+        Ok(tokens) => tokens,
+        Err(message) => {
+            let help = "keep a large pattern in a file of its own, and `load` it";
+            diagnostics.report(Diagnostic::error(Code::Limit, message).help(help));
+            return File {
+                items: Vec::new(),
+                lost_an_item: true,
+            };
+        }
+    };
     let mut parser = Parser {
         source,
         tokens,
@@ -29,6 +28,25 @@ pub fn parse<'a>(source: &'a str, diagnostics: &mut Diagnostics) -> File<'a> {
         diagnostics,
     };
     parser.file()
+}
+
+/// The tokens that are not comments, or which limit the source passes.
+fn tokens(source: &str) -> Result<Vec<Token>, String> {
+    if source.len() > limits::SOURCE_BYTES {
+        let (size, limit) = (source.len(), limits::SOURCE_BYTES >> 20);
+        return Err(format!(
+            "the source has {size} bytes, and the limit is {limit} MiB"
+        ));
+    }
+    let mut tokens = lex(source);
+    tokens.retain(|token| token.kind != Kind::Comment);
+    let (count, limit) = (tokens.len() - 1, limits::TOKENS);
+    if count > limit {
+        return Err(format!(
+            "the source has {count} tokens, and the limit is {limit}"
+        ));
+    }
+    Ok(tokens)
 }
 
 pub(super) struct Parser<'a, 'd> {

@@ -98,6 +98,7 @@ fn larger_ones_get_one_error() {
             "name",
             computing(&format!("const {} = 1;", "A".repeat(256)), "i"),
         ),
+        ("tokens", ",".repeat(4_000_001)),
         ("parentheses", nested("(", ")", 100_000)),
         ("signs", nested("-", "", 100_000)),
         ("blocks", nested("{", "}", 100_000)),

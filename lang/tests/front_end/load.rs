@@ -105,7 +105,7 @@ fn text_as_scripts_and_spreadsheets_write_it() {
 #[test]
 fn what_could_be_misread_is_refused_with_its_cause() {
     let array = |descr, shape, length| npy(1, descr, "False", shape, &vec![1; length]);
-    let files: [(&str, Vec<u8>); 26] = [
+    let files: [(&str, Vec<u8>); 27] = [
         ("empty", "".into()),
         ("words", "no layout here\n".into()),
         ("ragged", "1 0 0\n\n0 1\n".into()),
@@ -120,6 +120,7 @@ fn what_could_be_misread_is_refused_with_its_cause() {
         ("pandas header", "0,1,2\n1,0,0\n".into()),
         ("pandas index and names", ",a,b\n0,1,0\n1,0,1\n".into()),
         ("numbered rows", "n,a,b\n1,1,0\n2,0,1\n3,0,1\n".into()),
+        ("failed formula", "#DIV/0!,1,0\n1,0,1\n".into()),
         ("row names", "q0,1,0\nq1,0,1\n".into()),
         ("npz", b"PK\x03\x04".into()),
         ("gzip", b"\x1f\x8b".into()),
