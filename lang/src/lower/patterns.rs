@@ -63,7 +63,7 @@ impl<'a> Lowerer<'a> {
                 patterns::local_global(n, width?, &self.columns(&arguments[2], n)?)
             }
             Constructor::BigBird => self.bigbird(call)?,
-            Constructor::Closure => self.from_closure(call)?,
+            Constructor::Closure => self.tabulate(call)?,
             Constructor::Dense => self.dense(&arguments[0])?,
             Constructor::Csr => self.csr(call)?,
             Constructor::Load => Ok(self.load(&arguments[0])?),
@@ -195,7 +195,7 @@ impl<'a> Lowerer<'a> {
         Ok(patterns::bigbird(n, width, global, random, seed as u64))
     }
 
-    fn from_closure(&mut self, call: &'a Call<'a>) -> Fallible<Built> {
+    fn tabulate(&mut self, call: &'a Call<'a>) -> Fallible<Built> {
         let (rows, columns) = (self.side(&call.arguments[0]), self.side(&call.arguments[1]));
         let first = self.take_counters(2, call.span)?;
         let vars @ [r, c] = [first, first + 1].map(Var::Counter);

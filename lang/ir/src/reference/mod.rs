@@ -68,7 +68,8 @@ struct Machine<'a> {
 
 impl Machine<'_> {
     fn map(&mut self, map: &Map, writes: &mut Writes) {
-        self.for_each_index(&self.memory.shape(map.target).to_vec(), |this, at| {
+        let shape = self.memory.shape(map.target).to_vec();
+        self.for_each_index(&shape, |this, at| {
             let value = this.get(map.value);
             this.store(writes, map.target, at, value, widen(value));
         });
