@@ -94,7 +94,7 @@ impl Strided {
     #[inline(always)]
     pub fn elements<T: Pod>(&self, offset: usize, count: usize) -> &[T] {
         // SAFETY: the range is checked, and no task writes what another reads.
-        unsafe { std::slice::from_raw_parts(self.checked(offset, count), count) }
+        unsafe { std::slice::from_raw_parts(self.pointer(offset, count), count) }
     }
 
     /// Lends adjacent elements of the operation's target to the one task that owns them.
@@ -102,11 +102,17 @@ impl Strided {
     pub fn write<T: Pod>(&self, offset: usize, count: usize, write: impl FnOnce(&mut [T])) {
         // SAFETY: the range is checked. The verifier lets operations write only what is writable,
         // tasks own disjoint elements, and none holds a slice of its target while it writes.
-        write(unsafe { std::slice::from_raw_parts_mut(self.checked(offset, count), count) });
+        write(unsafe { std::slice::from_raw_parts_mut(self.pointer(offset, count), count) });
     }
 
+    /// Where an element is, as a number.
+    pub fn address(&self, offset: usize) -> usize {
+        self.base.addr() + offset * self.dtype.bytes()
+    }
+
+    /// The start of a range that lies between the first element and the last.
     #[inline(always)]
-    fn checked<T>(&self, offset: usize, count: usize) -> *mut T {
+    pub fn pointer<T>(&self, offset: usize, count: usize) -> *mut T {
         let length = self.span / size_of::<T>();
         let start = self.base.cast::<T>().wrapping_add(offset);
         let inside = offset < length && count <= length - offset && start.is_aligned();

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use attnc_ir::{Attention, Evaluator, Expr, Program, SizesOnly, TileTests, Value, Var};
+use attnc_ir::{Attention, Expr, Program, Value, Var};
 
 use super::operands::{Operands, Place};
 use super::schedule::{Sequence, Task};
@@ -48,9 +48,8 @@ pub(super) struct Closures {
     pub rows: Rows,
     /// How rows lie in a tile's scores: keys take the other side.
     row_side: Shape,
-    evaluator: Evaluator,
     range: Code,
-    residual: Option<(TileTests, Code)>,
+    residual: Option<Code>,
     score: Option<Code>,
 }
 
@@ -70,12 +69,15 @@ impl Rows {
     pub fn fill(&mut self, operands: &Operands, task: &Task, padded: usize) {
         let (group, count) = (operands.group, task.rows.len());
         let (mut query, mut member) = (task.rows.start / group, task.rows.start % group);
+        let mut leader = task.kv_head * group;
         for row in 0..padded {
-            (self.query[row], self.head[row]) =
-                (query as i64, (task.kv_head * group + member) as _);
+            (self.query[row], self.head[row]) = (query as i64, (leader + member) as i64);
             member += usize::from(row + 1 < count);
             if member == group {
                 (query, member) = (query + 1, 0);
+            }
+            if query == task.sequence.q_len {
+                (query, leader) = (0, leader + group);
             }
         }
     }
@@ -113,13 +115,6 @@ impl Reach {
     }
 }
 
-/// An evaluator that will not allocate again.
-pub(super) fn warm_evaluator(program: &Program, op: &Attention) -> Evaluator {
-    let mut evaluator = Evaluator::default();
-    evaluator.get(program, &SizesOnly(&vec![0; program.sizes.len()]), op.batch);
-    evaluator
-}
-
 /// The variables that a sequence fixes.
 pub(super) fn sequence_variables(sequence: &Sequence) -> [(Var, i64); 3] {
     [
@@ -145,31 +140,28 @@ impl Closures {
         Closures {
             rows: Rows::default(),
             row_side,
-            evaluator: warm_evaluator(program, op),
             range: compile(&[(folded.first, row_side), (folded.end, row_side)]),
-            residual: (folded.residual).map(|t| (t, compile(&[(t.element, Shape::Full)]))),
+            residual: (folded.residual).map(|t| compile(&[(t.element, Shape::Full)])),
             score: scored.then(|| compile(&[(op.score, Shape::Full)])),
         }
+    }
+
+    fn codes(&mut self) -> impl Iterator<Item = &mut Code> {
+        [&mut self.range]
+            .into_iter()
+            .chain(&mut self.residual)
+            .chain(&mut self.score)
+    }
+
+    pub fn forget(&mut self) {
+        self.codes().for_each(Code::forget);
     }
 
     /// Finds the rows of a task, `padded` of them, and their ranges of keys.
     pub fn begin(&mut self, operands: &Operands, task: &Task, padded: usize) {
         self.rows.fill(operands, task, padded);
-        let variables = sequence_variables(task.sequence);
-        self.evaluator.forget();
-        for (var, value) in variables {
-            self.evaluator.set_int(var, value);
-        }
-        let residual = self.residual.as_mut().map(|(_, code)| code);
-        for code in [&mut self.range]
-            .into_iter()
-            .chain(residual)
-            .chain(&mut self.score)
-        {
-            code.forget();
-            variables
-                .iter()
-                .for_each(|&(var, value)| code.set(var, [value]));
+        for (var, value) in sequence_variables(task.sequence) {
+            self.codes().for_each(|code| code.set(var, [value]));
         }
         let tile = Tile {
             rows: 0..padded,
@@ -186,69 +178,9 @@ impl Closures {
         }
     }
 
-    /// The first tile of `width` keys, from `from` on, that the mask may leave something of.
-    pub fn next_tile(
-        &mut self,
-        operands: &Operands,
-        within: &Tile,
-        mut from: usize,
-        width: usize,
-    ) -> Option<(Tile, Kept)> {
-        let (program, memory) = (operands.context.program, operands.context.memory);
-        while from < within.keys.end {
-            let tile = Tile {
-                rows: within.rows.clone(),
-                keys: from..within.keys.end.min((from / width + 1) * width),
-            };
-            let kept = self.bound(operands, &tile);
-            match self.residual {
-                Some((tests, _)) if kept == Kept::Nothing => {
-                    let next = self.evaluator.int(program, memory, tests.next).max(0) as usize;
-                    from = tile.keys.end.max(next / width * width);
-                }
-                _ => return Some((tile, kept)),
-            }
-        }
-        None
-    }
-
-    /// What the compiler's tests say of a tile, by its corners.
-    pub fn bound(&mut self, operands: &Operands, tile: &Tile) -> Kept {
-        let Some((tests, _)) = self.residual else {
-            return Kept::All;
-        };
-        let (first, last) = (tile.rows.start, tile.rows.end - 1);
-        let queries = (self.rows.query[first], self.rows.query[last]);
-        let mut heads = (self.rows.head[first], self.rows.head[last]);
-        if queries.0 != queries.1 {
-            let leader = heads.0 - heads.0 % operands.group as i64;
-            heads = (leader, leader + operands.group as i64 - 1);
-        }
-        for (var, value) in [
-            (Var::FirstHead, heads.0),
-            (Var::LastHead, heads.1),
-            (Var::FirstQuery, queries.0),
-            (Var::LastQuery, queries.1),
-            (Var::FirstKey, tile.keys.start as i64),
-            (Var::LastKey, tile.keys.end as i64 - 1),
-        ] {
-            if self.evaluator.var(var).int() != value {
-                self.evaluator.set_int(var, value);
-            }
-        }
-        let (program, memory) = (operands.context.program, operands.context.memory);
-        if !self.evaluator.get(program, memory, tests.may).bool() {
-            Kept::Nothing
-        } else if self.evaluator.get(program, memory, tests.must).bool() {
-            Kept::All
-        } else {
-            Kept::Some
-        }
-    }
-
     /// Evaluates the residual mask for each element of a tile.
     pub fn test(&mut self, operands: &Operands, tile: &Tile) -> Kept {
-        let Some((_, code)) = &mut self.residual else {
+        let Some(code) = &mut self.residual else {
             return Kept::All;
         };
         let extent = aim(code, &self.rows, self.row_side, tile);
@@ -267,7 +199,7 @@ impl Closures {
             let extent = aim(code, &self.rows, self.row_side, tile);
             code.transform(operands.context, Var::Score, extent, scores);
         }
-        if let (Kept::Some, Some((_, code))) = (kept, &self.residual) {
+        if let (Kept::Some, Some(code)) = (kept, &self.residual) {
             let keep = code.result::<u8>(0);
             with_simd!(operands.context.level, simd => vectorised!(simd, {
                 for (score, &keep) in scores.iter_mut().zip(keep) {

@@ -33,11 +33,8 @@ impl Locator {
         }
     }
 
-    pub fn begin(&mut self, task: &Task) {
-        if let Some(code) = &mut self.page {
-            code.forget();
-            code.set(Var::Batch, [task.sequence.index as i64]);
-        }
+    pub fn forget(&mut self) {
+        self.page.iter_mut().for_each(Code::forget);
     }
 
     /// Finds at most [`SIDE`] keys. Those of a page outside the pool are nowhere.
@@ -57,6 +54,7 @@ impl Locator {
             to.0[1].1 = 0;
             return;
         };
+        code.set(Var::Batch, [task.sequence.index as i64]);
         let slots = operands.k.rows;
         let pages = keys.start / slots..keys.end.div_ceil(slots);
         code.set(Var::Key, pages.clone().map(|page| (page * slots) as i64));
@@ -75,11 +73,23 @@ impl Locator {
 }
 
 impl Located {
+    #[inline(always)]
+    pub fn runs(&self) -> impl Iterator<Item = (Option<Place>, usize)> {
+        self.0.iter().copied().take_while(|run| run.1 > 0)
+    }
+
+    /// Moves on to the same keys of another head.
+    pub fn set_head(&mut self, head: usize) {
+        let runs = self.0.iter_mut().take_while(|run| run.1 > 0);
+        runs.flat_map(|run| &mut run.0)
+            .for_each(|place| place.head = head);
+    }
+
     /// Visits each key's number in the tile, and the offset of its row if it has one.
     #[inline(always)]
     pub fn for_each(&self, operand: &Operand, mut visit: impl FnMut(usize, Option<usize>)) {
         let mut key = 0;
-        for &(place, count) in self.0.iter().take_while(|run| run.1 > 0) {
+        for (place, count) in self.runs() {
             let first = place.map(|place| operand.offset(place));
             for row in 0..count {
                 visit(

@@ -5,7 +5,9 @@ mod keys;
 mod narrow;
 mod operands;
 mod output;
+mod prefetch;
 mod schedule;
+mod sieve;
 mod stage;
 mod wide;
 
@@ -106,9 +108,11 @@ fn attend(seats: &Seats<Scratch>, to: Destination, team: &dyn Team) -> Result<Ti
             narrow,
             output,
         } = scratch;
+        wide.forget();
+        narrow.forget();
         output.forget();
         for task in queue.map(|number| to.schedule.task(number)) {
-            let tiles = if task.sequence.rows <= narrow.most_rows {
+            let tiles = if Narrow::takes(to.operands, task.sequence.rows) {
                 narrow.run(to, &task, output)
             } else {
                 wide.run(to, &task, output)

@@ -68,9 +68,18 @@ impl Operand {
         place.outer * self.steps[0] + place.head * self.steps[1] + place.row * self.steps[2]
     }
 
+    pub fn row_bytes(&self) -> usize {
+        self.depth * self.tensor.dtype.bytes()
+    }
+
     /// The elements from one row to the next.
     pub fn row_step(&self) -> usize {
         self.steps[2]
+    }
+
+    /// The elements from the start of a row to the end of the last of `heads` heads.
+    pub fn span(&self, heads: usize) -> usize {
+        (heads - 1) * self.steps[1] + self.depth
     }
 
     fn frame(&self) -> [usize; 3] {

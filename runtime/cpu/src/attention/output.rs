@@ -2,9 +2,9 @@
 
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
-use attnc_ir::{Attention, Evaluator, Program, Var};
+use attnc_ir::{Attention, Program, Var};
 
-use super::closures::{Rows, sequence_variables, warm_evaluator};
+use super::closures::{Rows, sequence_variables};
 use super::operands::{Operands, Place};
 use super::schedule::{Schedule, Task};
 use crate::code::gather::Values;
@@ -33,7 +33,7 @@ pub(super) struct Destination<'a> {
 /// One worker's means of writing rows.
 #[derive(Clone)]
 pub(super) struct Output {
-    evaluator: Evaluator,
+    sink: Option<Code>,
     epilogue: Option<Code>,
 }
 
@@ -57,15 +57,18 @@ impl Output {
         let rank = program.tensors[op.out].shape.len();
         let compile = |value| elementwise::compile(&program.exprs, &[(value, Shape::Full)], rank);
         Output {
-            evaluator: warm_evaluator(program, op),
+            sink: (op.sink).map(|sink| {
+                Code::new(&program.exprs, &[(sink, Shape::Uniform)], &|_| {
+                    Shape::Uniform
+                })
+            }),
             epilogue: op.epilogue.map(compile),
         }
     }
 
     /// Call it once in each run.
     pub fn forget(&mut self) {
-        self.evaluator.forget();
-        self.epilogue.iter_mut().for_each(Code::forget);
+        (self.sink.iter_mut().chain(&mut self.epilogue)).for_each(Code::forget);
     }
 
     /// Takes what a task has summed for one of its rows.
@@ -137,15 +140,13 @@ impl Output {
             return;
         }
         let (context, empty, mut share) = (operands.context, totals.sum == 0.0, 1.0);
-        if let Some(sink) = operands.op.sink {
+        if let Some(code) = &mut self.sink {
             for (var, value) in sequence_variables(task.sequence) {
-                self.evaluator.set_int(var, value);
+                code.set(var, [value]);
             }
-            self.evaluator.set_int(Var::Head, place.head as i64);
-            let sink = self
-                .evaluator
-                .get(context.program, context.memory, sink)
-                .float();
+            code.set(Var::Head, [place.head as i64]);
+            code.run(context, Extent { outer: 1, inner: 1 });
+            let sink = code.result::<f32>(0)[0];
             let top = totals.top.max(sink);
             share = (totals.top - top).exp();
             let sum = totals.sum * share + (sink - top).exp();

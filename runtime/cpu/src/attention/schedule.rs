@@ -9,6 +9,7 @@ use std::ops::Range;
 
 use attnc_ir::{Evaluator, Keys, Var};
 
+use super::narrow::Narrow;
 use super::operands::Operands;
 use crate::Error;
 use crate::buffer::grow;
@@ -35,13 +36,15 @@ pub(super) struct Sequence {
     pub kv_len: usize,
     /// Its rows for each key head.
     pub rows: usize,
+    /// The key heads in each of its tasks.
+    pub heads: usize,
     /// How many ranges its keys are split into.
     pub parts: usize,
     first_partial: usize,
     first_task: usize,
 }
 
-/// Some rows of one key head, against some keys.
+/// Some rows, which count from the first of `kv_head`, against some keys.
 pub(super) struct Task<'a> {
     pub sequence: &'a Sequence,
     pub kv_head: usize,
@@ -83,6 +86,13 @@ impl Sequence {
     }
 }
 
+impl Task<'_> {
+    /// How many key heads it has.
+    pub fn heads(&self) -> usize {
+        self.rows.end.div_ceil(self.sequence.rows)
+    }
+}
+
 impl Schedule {
     /// Reads the lengths and offsets. It allocates only when the shapes have grown.
     pub fn read(&mut self, operands: &Operands, evaluator: &mut Evaluator) -> Result<(), Error> {
@@ -116,6 +126,7 @@ impl Schedule {
                 kv_start,
                 kv_len: get(folded.kv_len, operands.capacity - kv_start),
                 rows: q_len * operands.group,
+                heads: Narrow::heads(operands, q_len * operands.group),
                 ..Sequence::default()
             };
             self.busy += usize::from(q_len > 0);
@@ -139,21 +150,24 @@ impl Schedule {
             capacity,
             ..
         } = operands;
-        let (wanted, shortest) = match splits {
-            0 => (SPLIT_TASKS / (batch * self.kv_heads).max(1), SHORTEST_PART),
-            _ => (splits, PART_STEP),
+        let parts_for = |keys: usize, heads: usize| {
+            let tasks = batch * self.kv_heads.div_ceil(heads);
+            let (wanted, shortest) = match splits {
+                0 => (SPLIT_TASKS / tasks.max(1), SHORTEST_PART / heads),
+                _ => (splits, 0),
+            };
+            wanted.min(keys / shortest.max(PART_STEP)).max(1)
         };
-        let parts_for = |keys: usize| wanted.min(keys / shortest).max(1);
         let rows = (q.outers * q.rows)
             .saturating_mul(*group)
             .min(batch * MOST_SPLIT_ROWS);
-        self.most_partials = match parts_for(*capacity) {
+        self.most_partials = match parts_for(*capacity, Narrow::heads(operands, *group)) {
             1 => 0,
             parts => rows.saturating_mul(parts * self.kv_heads),
         };
         self.partials = 0;
         for sequence in &mut self.sequences[..self.busy] {
-            let length = sequence.part_length(parts_for(sequence.kv_len));
+            let length = sequence.part_length(parts_for(sequence.kv_len, sequence.heads));
             let parts = sequence.kv_len.div_ceil(length);
             (sequence.parts, sequence.first_partial) = (1, self.partials);
             if parts > 1 && sequence.rows <= MOST_SPLIT_ROWS {
@@ -169,7 +183,8 @@ impl Schedule {
     /// Cuts the rows into blocks of at most `largest`, and numbers the tasks.
     pub fn order(&mut self, operands: &Operands, largest: usize, workers: usize) {
         let (sequences, heads) = (&mut self.sequences[..self.busy], self.kv_heads);
-        let tasks = |s: &Sequence, block: usize| s.rows.div_ceil(block) * s.parts * heads;
+        let tasks =
+            |s: &Sequence, block: usize| s.rows.div_ceil(block) * s.parts * heads.div_ceil(s.heads);
         let wanted = if workers > 1 {
             workers * TASKS_FOR_WORKER
         } else {
@@ -181,7 +196,8 @@ impl Schedule {
         {
             block /= 2;
         }
-        sequences.sort_unstable_by_key(|s| Reverse(s.rows.min(block) * (s.kv_len / s.parts)));
+        sequences
+            .sort_unstable_by_key(|s| Reverse(s.rows.min(block) * s.heads * (s.kv_len / s.parts)));
         (self.block, self.tasks, self.work) = (block, 0, 0.0);
         let depth = (operands.k.depth + operands.v.depth) as f32;
         for sequence in sequences {
@@ -200,14 +216,16 @@ impl Schedule {
         let sequences = self.sequences();
         let sequence = &sequences[sequences.partition_point(|s| s.first_task <= number) - 1];
         let number = number - sequence.first_task;
-        let (kv_head, number) = (number % self.kv_heads, number / self.kv_heads);
+        let teams = self.kv_heads.div_ceil(sequence.heads);
+        let (kv_head, number) = (number % teams * sequence.heads, number / teams);
+        let heads = sequence.heads.min(self.kv_heads - kv_head);
         let (part, number) = (number % sequence.parts, number / sequence.parts);
         let first_row = (sequence.rows.div_ceil(self.block) - 1 - number) * self.block;
         let length = sequence.part_length(sequence.parts);
         Task {
             sequence,
             kv_head,
-            rows: first_row..sequence.rows.min(first_row + self.block),
+            rows: first_row..sequence.rows.min(first_row + self.block) * heads,
             keys: part * length..sequence.kv_len.min((part + 1) * length),
             part,
         }

@@ -137,10 +137,16 @@ impl Reduction {
             return;
         }
         let counts = self.count.of::<i64>(from, self.count.shape.count(own));
-        for (n, (total, values)) in totals.iter_mut().zip(values.chunks(terms)).enumerate() {
-            let count = counts[self.count.shape.index(own, n / own.inner, n % own.inner)];
-            let left = count.saturating_sub(start as i64).clamp(0, terms as i64);
-            *total = (values[..left as usize].iter()).fold(*total, |total, &x| join(total, x));
+        let rows = totals
+            .chunks_mut(own.inner)
+            .zip(values.chunks(own.inner * terms));
+        for (outer, (totals, values)) in rows.enumerate() {
+            for (inner, (total, values)) in totals.iter_mut().zip(values.chunks(terms)).enumerate()
+            {
+                let count = counts[self.count.shape.index(own, outer, inner)];
+                let left = count.saturating_sub(start as i64).clamp(0, terms as i64);
+                *total = (values[..left as usize].iter()).fold(*total, |total, &x| join(total, x));
+            }
         }
     }
 }

@@ -124,7 +124,8 @@ pub(crate) trait Simd: Copy + Send + Sync {
 
 /// Starts to bring a cache line into the second-level cache. Any address is harmless.
 #[inline(always)]
-pub(crate) fn prefetch(address: *const u8) {
+pub(crate) fn prefetch(address: usize) {
+    let address = std::ptr::without_provenance::<u8>(address);
     #[cfg(target_arch = "x86_64")]
     // SAFETY: a prefetch never faults, and every x86-64 processor has it.
     unsafe {

@@ -15,7 +15,9 @@ use super::closures::{Closures, Kept, Reach, Tile};
 use super::keys::{Located, Locator};
 use super::operands::Operands;
 use super::output::{Destination, Output, Totals};
+use super::prefetch::Prefetcher;
 use super::schedule::Task;
+use super::sieve::{Column, MOST_STRIPS, Sieve};
 use super::stage;
 use crate::buffer::Buffer;
 use crate::code::{SIDE, Shape};
@@ -42,7 +44,10 @@ pub(super) struct Wide {
     out_lines: usize,
     closures: Closures,
     locator: Locator,
-    located: Located,
+    /// The tile at hand, and the one after it.
+    located: [Located; 2],
+    sieve: Sieve,
+    ahead: Prefetcher,
     reaches: Vec<Reach>,
     queries: Buffer,
     keys: Buffer,
@@ -67,6 +72,7 @@ impl Wide {
         let (q_room, out_room) = (padded(q_lines), padded(out_lines));
         let most_rows = (1 << (RESIDENT / (q_room + out_room)).ilog2()).clamp(64, SIDE);
         let width = 2 * level.lanes();
+        assert!(most_rows <= MOST_STRIPS * width);
         Wide {
             most_rows,
             level,
@@ -76,7 +82,9 @@ impl Wide {
             out_lines,
             closures: Closures::new(program, op, Shape::Inner),
             locator: Locator::new(program, op),
-            located: Located::default(),
+            located: Default::default(),
+            sieve: Sieve::new(program, op),
+            ahead: Prefetcher::default(),
             reaches: vec![Reach::default(); most_rows / width],
             queries: Buffer::new(most_rows * q_room),
             keys: Buffer::new(KEYS * stage::pitch(q_lines)),
@@ -90,28 +98,36 @@ impl Wide {
         }
     }
 
+    pub fn forget(&mut self) {
+        self.closures.forget();
+        self.locator.forget();
+        self.sieve.forget();
+    }
+
     pub fn run(&mut self, to: Destination, task: &Task, output: &mut Output) -> Tiles {
         let (operands, width) = (to.operands, self.width);
         let strips = task.rows.len().div_ceil(width);
         self.begin(operands, task, strips);
-        let rows = 0..strips * width;
-        let keys = self.closures.rows.reach(rows.clone()).any;
-        let (block, mut multiplied) = (Tile { rows, keys }, 0);
-        let mut from = block.keys.start / KEYS * KEYS;
-        while let Some((tile, kept)) = self.closures.next_tile(operands, &block, from, KEYS) {
+        let keys = self.closures.rows.reach(0..strips * width).any;
+        // Products take keys in twos.
+        let keys = keys.start & !1..keys.end;
+        self.sieve
+            .begin(task, &self.closures.rows, keys, (width, KEYS));
+        let (mut next, mut multiplied) = (self.find(operands, task), 0);
+        while let Some(column) = next {
+            self.located.swap(0, 1);
+            next = self.find(operands, task);
             let mut staged = false;
             for strip in 0..strips {
-                let Some((part, kept)) = self.visible(operands, strip, &tile.keys, kept) else {
+                let Some((tile, kept)) = self.visible(operands, strip, &column) else {
                     continue;
                 };
                 if !std::mem::replace(&mut staged, true) {
-                    let first = tile.keys.start.max(block.keys.start & !1);
-                    self.stage(operands, task, first..tile.keys.end);
+                    self.stage(operands, &column.keys);
                 }
-                self.multiply(operands, strip, &part, kept);
+                self.multiply(operands, strip, &tile, kept);
                 multiplied += 1;
             }
-            from = tile.keys.end;
         }
         self.end(to, task, output);
         let all = (strips * task.keys.len().div_ceil(KEYS)) as u64;
@@ -124,7 +140,7 @@ impl Wide {
     fn begin(&mut self, operands: &Operands, task: &Task, strips: usize) {
         let (width, room) = (self.width, padded(self.q_lines));
         self.closures.begin(operands, task, strips * width);
-        self.locator.begin(task);
+
         let rows = &self.closures.rows;
         for strip in 0..strips {
             self.reaches[strip] = rows.reach(strip * width..(strip + 1) * width);
@@ -151,14 +167,24 @@ impl Wide {
         self.sums.fill(Totals::EMPTY.sum);
     }
 
+    /// Finds the next tile, and has it fetched during this one's products.
+    fn find(&mut self, operands: &Operands, task: &Task) -> Option<Column> {
+        self.ahead.clear();
+        let column = self.sieve.next(operands)?;
+        (self.locator).locate(operands, task, column.keys.clone(), &mut self.located[1]);
+        self.ahead.add(&operands.k, &self.located[1], 1);
+        self.ahead.add(&operands.v, &self.located[1], 1);
+        Some(column)
+    }
+
     /// What a strip sees of a tile, as an even number of keys that starts on an even one.
     fn visible(
         &mut self,
         operands: &Operands,
         strip: usize,
-        keys: &Range<usize>,
-        mut kept: Kept,
+        column: &Column,
     ) -> Option<(Tile, Kept)> {
+        let (keys, mut kept) = (&column.keys, column.kept(strip));
         let any = &self.reaches[strip].any;
         let mut tile = Tile {
             rows: strip * self.width..(strip + 1) * self.width,
@@ -167,9 +193,7 @@ impl Wide {
         if tile.keys.is_empty() {
             return None;
         }
-        if kept == Kept::Some {
-            kept = self.closures.bound(operands, &tile);
-        }
+
         tile.keys = tile.keys.start & !1..tile.keys.end.next_multiple_of(2);
         if kept == Kept::Some {
             kept = self.closures.test(operands, &tile);
@@ -178,12 +202,12 @@ impl Wide {
     }
 
     /// Copies keys and values to their places in the tile. The first key is even.
-    fn stage(&mut self, operands: &Operands, task: &Task, keys: Range<usize>) {
+    fn stage(&mut self, operands: &Operands, keys: &Range<usize>) {
         let (level, Operands { k, v, .. }) = (self.level, operands);
         let (k_pitch, v_pitch) = (stage::pitch(self.q_lines), stage::pitch(self.out_lines));
         let (first, count) = (keys.start % KEYS, keys.len());
-        self.locator.locate(operands, task, keys, &mut self.located);
-        let (at, staged) = (&self.located, &mut self.keys[first * k_pitch..]);
+
+        let (at, staged) = (&self.located[0], &mut self.keys[first * k_pitch..]);
         if self.pairs.is_some() {
             at.for_each(k, |key, at| {
                 stage::row_of_pairs(k, at, &mut staged[key * k_pitch..])
@@ -215,7 +239,7 @@ impl Wide {
             right: &self.queries[strip * padded(self.q_lines) * width..][..self.q_lines * width],
             finish: Finish::Scale(operands.scale),
         };
-        product.run(level, self.pairs, scores);
+        product.run(level, self.pairs, &mut self.ahead, scores);
 
         self.closures.apply(operands, tile, kept, scores);
         let (rows, row) = (&self.closures.rows, tile.rows.start);
@@ -243,7 +267,12 @@ impl Wide {
             finish: Finish::Decay(&decay),
         };
         let results = &mut self.results[strip * padded(self.out_lines) * width..];
-        product.run(level, self.pairs, &mut results[..self.out_lines * width]);
+        product.run(
+            level,
+            self.pairs,
+            &mut self.ahead,
+            &mut results[..self.out_lines * width],
+        );
     }
 
     fn end(&mut self, to: Destination, task: &Task, output: &mut Output) {

@@ -2,8 +2,12 @@
 #![allow(unsafe_code)]
 
 use crate::Level;
+use crate::attention::prefetch::Prefetcher;
 use crate::level::{Pairs, with_simd};
 use crate::simd::{Simd, vectorised};
+
+/// The bytes that are prefetched for each block of lines.
+const FETCHED: usize = 512;
 
 /// `result[line] = sum(left[line, step] * right[step])`, where a line of `right` or of the result
 /// is a strip of two vectors.
@@ -29,10 +33,16 @@ pub(super) enum Finish<'a> {
 impl Product<'_> {
     /// `result` has an even number of lines. With `pairs`, each float of `left` and `right` is the
     /// bits of two bf16.
-    pub fn run(self, level: Level, pairs: Option<Pairs>, result: &mut [f32]) {
+    pub fn run(
+        self,
+        level: Level,
+        pairs: Option<Pairs>,
+        ahead: &mut Prefetcher,
+        result: &mut [f32],
+    ) {
         match pairs {
             None => with_simd!(level, simd => vectorised!(simd, {
-                self.blocks(simd, #[inline(always)] |a, b, c| simd.mul_add(a, b, c), result);
+                self.blocks(simd, #[inline(always)] |a, b, c| simd.mul_add(a, b, c), ahead, result);
             })),
             #[cfg(target_arch = "x86_64")]
             Some(Pairs::Instruction(dots)) => vectorised!(dots, {
@@ -40,6 +50,7 @@ impl Product<'_> {
                     dots.0,
                     #[inline(always)]
                     |a, b, c| dots.dot_add(a, b, c),
+                    ahead,
                     result,
                 );
             }),
@@ -52,12 +63,14 @@ impl Product<'_> {
         self,
         simd: S,
         multiply_add: impl Fn(S::Vector, S::Vector, S::Vector) -> S::Vector + Copy,
+        ahead: &mut Prefetcher,
         result: &mut [f32],
     ) {
         let (width, mut line) = (2 * S::LANES, 0);
         let lines = result.len() / width;
         while line < lines {
             let result = &mut result[line * width..];
+            ahead.advance(FETCHED);
             // Under four lines, the sums would wait for each other.
             line += match lines - line {
                 8 | 12.. if S::REGISTERS > 16 => {

@@ -1,0 +1,104 @@
+//! The CPU backend, with each set of instructions that this processor has.
+
+mod attention;
+mod damage;
+mod expressions;
+
+use attnc_compiler::internal::raw;
+use attnc_compiler::{Compiler, Module};
+use attnc_ir::Scalar;
+use attnc_runtime::cpu::Pool;
+use attnc_runtime::internal::{
+    Arguments, Expected, HostTensor, Lengths, Level, cpu_plan_at, sizes,
+};
+use attnc_runtime::{Options, Program};
+
+/// A program with random inputs.
+struct Case {
+    source: String,
+    module: Module,
+    program: Program,
+    arguments: Arguments,
+    options: Options,
+}
+
+impl Case {
+    fn new(source: &str, seed: u64) -> Case {
+        let module = Compiler::new().compile_str("test.attn", source);
+        let module = module.unwrap_or_else(|error| panic!("{error}"));
+        let loaded = attnc_runtime::Module::load(module.ptx().to_owned()).unwrap();
+        let (program, ir) = (loaded.programs().next().unwrap(), &raw(&module)[0]);
+        let sizes = sizes::completed(ir, &[]).unwrap();
+        Case {
+            source: format!("{source}\nwith seed {seed}"),
+            arguments: Arguments::random(ir, sizes, seed, Lengths::Ragged).unwrap(),
+            options: Options::new(),
+            module,
+            program,
+        }
+    }
+
+    fn tensor(&mut self, name: &str) -> &mut HostTensor {
+        let mut tensors = self.arguments.tensors.iter_mut();
+        tensors.find(|tensor| tensor.name == name).unwrap()
+    }
+
+    fn set(&mut self, name: &str, values: &[i64]) {
+        self.tensor(name).fill(|index| Scalar::Int(values[index]));
+    }
+
+    /// The outputs of a plan's second run, whose scratch the first has used.
+    fn run(&self, level: Level, workers: usize) -> Arguments {
+        let pool = Pool::new(workers).unwrap();
+        let mut plan = cpu_plan_at(&self.program, &pool, &self.options, level).unwrap();
+        let mut runs = [self.arguments.clone(), self.arguments.clone()];
+        for tensor in &mut runs[0].tensors {
+            tensor.bytes_mut().fill(0xff);
+        }
+        for arguments in &mut runs {
+            let ran = plan.run(arguments.bind());
+            ran.unwrap_or_else(|error| panic!("{}: {error}\n{}", level.name(), self.source));
+        }
+        let [_, second] = runs;
+        second
+    }
+
+    /// Asserts that each level gives the same bits for any number of workers.
+    fn run_everywhere(&self, judge: impl Fn(Level, &Arguments)) {
+        for level in Level::available() {
+            let (alone, shared) = (self.run(level, 1), self.run(level, 5));
+            judge(level, &alone);
+            assert!(
+                same_bits(&alone, &shared),
+                "{}: {}",
+                level.name(),
+                self.source
+            );
+        }
+    }
+
+    /// Asserts too that each level gives the reference's answer.
+    fn check(&self) {
+        let expected = Expected::from_reference(&raw(&self.module)[0], &self.arguments).unwrap();
+        self.run_everywhere(|level, outputs| {
+            if let Err(error) = expected.judge(outputs) {
+                panic!("{}: {error}\n{}", level.name(), self.source);
+            }
+        });
+    }
+}
+
+fn same_bits(a: &Arguments, b: &Arguments) -> bool {
+    (a.outputs().zip(b.outputs())).all(|(a, b)| a.bytes() == b.bytes())
+}
+
+#[test]
+fn the_levels_run_from_the_fastest_to_the_portable_one() {
+    let names: Vec<_> = Level::available().into_iter().map(Level::name).collect();
+    assert_eq!(names[0], Level::best().name());
+    assert!(names.ends_with(&["portable", "emulated-bf16"]));
+    #[cfg(target_arch = "x86_64")]
+    assert_eq!(names.contains(&"avx2"), is_x86_feature_detected!("avx2"));
+    #[cfg(target_arch = "aarch64")]
+    assert_eq!(names[0], "neon");
+}
