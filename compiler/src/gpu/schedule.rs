@@ -4,7 +4,9 @@
 //! others go to the *prefill* kernel. Both take a key head's query heads as neighbouring rows, so
 //! that the group shares one read of K and V.
 
-use attnc_ir::{Attention, BinaryOp, DType, Expr, Exprs, Keys, Program, Queries, Ranges, Tensor};
+use attnc_ir::{
+    Attention, BinaryOp, Captures, DType, Expr, Exprs, Keys, Program, Queries, Ranges, Tensor,
+};
 use attnc_ir::{TensorInfo, TensorKind, Value, Var};
 
 use super::Refusal;
@@ -356,6 +358,11 @@ fn problem(program: &Program, op: &Attention) -> Problem {
         values_in_keys: geometry.value_dim <= geometry.dim && coincide(program, [op.k, op.v]),
         widens: program.tensors[op.k].dtype != dtype,
         plain: exact_mask && program.exprs[op.score] == Expr::Var(Var::Score),
+        gathers: matches!(op.keys, Keys::Paged { .. })
+            || program
+                .exprs
+                .captures(op.score)
+                .intersects(Captures::MEMORY),
     }
 }
 

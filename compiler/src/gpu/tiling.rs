@@ -20,8 +20,10 @@ pub(crate) struct Problem {
     pub values_in_keys: bool,
     /// The cache is e4m3.
     pub widens: bool,
-    /// The loop needs no registers beyond the products': no score, no residual mask, no pages.
+    /// There is no score and no residual mask.
     pub plain: bool,
+    /// The loop reads more than its operands: a page table, or a tensor in the score.
+    pub gathers: bool,
 }
 
 /// Which main loop runs.
@@ -157,8 +159,8 @@ impl Tiling {
         ];
         for keys in [&[64, 32][..], &[16, 8], &[128]] {
             for shape in shapes {
-                // With 32 rows a warp, fewer keys would not pay for reading Q again.
-                let keys = keys.iter().filter(|&&keys| shape[1] == 16 || keys >= 64);
+                // With 32 rows a warp, still fewer keys would not pay for reading Q again.
+                let keys = keys.iter().filter(|&&keys| shape[1] == 16 || keys >= 32);
                 all.extend(keys.flat_map(|&keys| {
                     let [one, two] = [1, 2].map(|n| Tiling::ampere(problem, shape, keys, n));
                     // A second stage saves a barrier, but is not worth a multiprocessor's second block.
@@ -363,11 +365,11 @@ impl Tiling {
     }
 
     fn comfortable_registers(self) -> usize {
-        match (self.pipeline, self.problem.plain) {
-            (Pipeline::Ampere, true) => 192,
-            (Pipeline::Ampere, false) => 160,
-            (Pipeline::Hopper, true) => self.register_limit(),
-            (Pipeline::Hopper, false) => self.register_limit() - 24,
+        match self.pipeline {
+            Pipeline::Ampere if self.problem.gathers => 160,
+            Pipeline::Ampere => 192,
+            Pipeline::Hopper if self.problem.plain => self.register_limit(),
+            Pipeline::Hopper => self.register_limit() - 24,
         }
     }
 }

@@ -196,12 +196,13 @@ impl<'a> KeyTiles<'a> {
     /// Whether any element of the tile at hand is true.
     fn probe(&self, scan: &Scan) -> Val<bool> {
         let (cx, k, tiling) = (self.cx, self.cx.k, self.cx.tiling);
-        let (hit, element) = (k.variable(false), k.variable(scan.team.member));
+        // The count is the whole team's, so that ptxas sees these loops as uniform.
+        let (hit, element) = (k.variable(false), k.variable(0));
         let (elements, last_row) = (tiling.rows * tiling.keys, last_row(cx, self.work));
         k.repeat("probe", Flow::Uniform, || {
             let batch_end = k.add(element, (PROBE_BATCH * scan.team.size).min(elements));
             k.repeat("", Flow::Uniform, || {
-                let (turn, column) = k.div_rem(element, tiling.keys);
+                let (turn, column) = k.div_rem(k.add(element, scan.team.member), tiling.keys);
                 let row = k.add(
                     self.work.first_row,
                     k.rem(k.mul(turn, PROBE_STRIDE), tiling.rows),
@@ -225,7 +226,8 @@ impl<'a> KeyTiles<'a> {
                 k.set(element, k.add(element, scan.team.size));
                 k.lt(element, batch_end)
             });
-            k.set(hit, k.sync_any(scan.barrier, hit));
+            // The second vote tells ptxas that the walk is uniform, which frees registers.
+            k.set(hit, k.any_lane(k.sync_any(scan.barrier, hit)));
             k.and(hit.negated(), k.lt(element, elements))
         });
         hit
