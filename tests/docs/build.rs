@@ -13,7 +13,9 @@ fn main() {
     for root in roots() {
         println!("cargo::rerun-if-changed={}", root.display());
     }
-    let snippets: String = blocks("rust").iter().map(snippet).collect();
+    // attnc-candle runs its own page, since candle is not part of this build.
+    let is_ours = |block: &&Block| !block.page.ends_with("candle.md");
+    let snippets: String = blocks("rust").iter().filter(is_ours).map(snippet).collect();
     assert!(!snippets.is_empty(), "the manual has Rust");
     fs::write(out_dir.join("snippets.rs"), snippets).expect("OUT_DIR is writable");
 
