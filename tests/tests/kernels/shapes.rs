@@ -61,6 +61,34 @@ fn head_dimensions_from_1_to_576() {
 }
 
 #[test]
+fn what_hoppers_loop_cannot_take_falls_back_with_its_reason() {
+    let repeated =
+        "program p(in q: f16[B, 1, M, 64], in k: f16[B, 1, 1, 64], in v: f16[B, 1, N, 64],
+                              out o: f16[B, 1, M, 64]) {
+        view same: f16[B, 1, N, 64] = |b, h, _, d| k[b, h, 0, d];
+        o = attention(q, same, v, mask = causal);
+    }";
+    let unaligned =
+        "program p(in q: f16[B, 1, M, 64], in kv: f16[B, 1, N, 68], out o: f16[B, 1, M, 64]) {
+        view k: f16[B, 1, N, 64] = |b, h, j, d| kv[b, h, j, 4 + d];
+        o = attention(q, k, k, mask = causal);
+    }";
+    let cases = [
+        (&*attention("f32", [64; 2], ""), "f32 values"),
+        (&attention("f16", [64, 96], ""), "the head dimension is 96"),
+        (repeated, "`same` repeats one row"),
+        (unaligned, "the rows of `k` are not aligned"),
+    ];
+    for (source, reason) in cases {
+        let module = compile(source, Target::Sm90a);
+        let description = plans(&module)[0].tiles[&0].description.join("\n");
+        assert!(description.contains(reason), "{description}");
+        assert!(!module.ptx().contains("wgmma.mma_async"));
+        Case::new(source, &[("B", 1), ("M", 20), ("N", 70)], 0).check();
+    }
+}
+
+#[test]
 fn lengths_around_the_tiles_edges() {
     let source = attention("bf16", [64; 2], "mask = |i, j| window(i, j, 100, 3)");
     let lengths = [

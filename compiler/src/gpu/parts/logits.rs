@@ -109,9 +109,14 @@ impl<'a> Logits<'a> {
         logits
     }
 
-    /// Only a positive scale keeps both the order of the products and the `-inf` of masked ones.
+    /// Only a positive scale keeps both the order of the products and the `-inf` of masked ones,
+    /// and the largest would overflow on the way to base two.
     fn scale_folds(&self) -> Val<bool> {
-        self.cx.k.ge(self.scale, f32::MIN_POSITIVE)
+        let k = self.cx.k;
+        k.and(
+            k.ge(self.scale, f32::MIN_POSITIVE),
+            k.le(self.scale, f32::MAX / 2.0),
+        )
     }
 
     fn mask(&self, logits: &Fragments, tile: KeyTile) {

@@ -47,7 +47,12 @@ impl Scalars<'_> {
                 self.times(rest, own * factor, env)
             }
             (Expr::Var(Var::Score), Some([product, scale]), _) => {
-                k.fmul(product, k.fmul(scale, factor))
+                // A scale may be any finite number, and 0 times an overflow is NaN.
+                let largest = scale.constant().unwrap_or(f32::MAX);
+                match (largest * factor).is_finite() {
+                    true => k.fmul(product, k.fmul(scale, factor)),
+                    false => k.fmul(k.fmul(product, scale), factor),
+                }
             }
             (&Expr::Unary(UnaryOp::Tanh, x), _, _) => k.fma(
                 math::logistic(k, self.times(x, 2.0 * LOG2_E, env)),
