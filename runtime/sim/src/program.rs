@@ -74,7 +74,11 @@ pub enum Op {
     Divide(LaneFn, u32),
     Approximate(LaneFn, Tolerance),
     Select,
-    Branch(u32),
+    Branch {
+        target: u32,
+        /// `.uni`: the lanes promise to go the same way, and ptxas relies on it.
+        uniform: bool,
+    },
     BranchTable(Vec<u32>),
     Exit,
     Trap,

@@ -105,7 +105,7 @@ impl<'a, 'b> Decoder<'a, 'b> {
     }
 
     fn branch(&mut self, indexed: bool) -> Result<Op> {
-        self.flag("uni");
+        let uniform = self.flag("uni");
         if indexed {
             self.require(&["idx"])?;
             self.source(32)?;
@@ -117,7 +117,7 @@ impl<'a, 'b> Decoder<'a, 'b> {
         Ok(if indexed {
             Op::BranchTable(Vec::new())
         } else {
-            Op::Branch(0)
+            Op::Branch { target: 0, uniform }
         })
     }
 

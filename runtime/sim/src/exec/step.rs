@@ -216,7 +216,14 @@ impl Block<'_> {
                 }
                 registers.set_all(destinations, &self.results, mask);
             }
-            Op::Branch(target) => return Ok(Flow::Jump(*target)),
+            Op::Branch { uniform: true, .. } if mask != step.present => {
+                let (taken, other) = (first(mask), first(step.present & !mask));
+                fail!(
+                    Divergence,
+                    "divergent `bra.uni`: lane {taken} takes it, and lane {other} does not"
+                );
+            }
+            Op::Branch { target, .. } => return Ok(Flow::Jump(*target)),
             op => return self.execute_other(op, step),
         }
         Ok(Flow::Next)
@@ -229,7 +236,7 @@ impl Block<'_> {
             | Op::Approximate(..)
             | Op::Divide(..)
             | Op::Select
-            | Op::Branch(_)
+            | Op::Branch { .. }
             | Op::Nothing => {}
             Op::BranchTable(ref targets) => return self.branch_by_table(step, targets),
             Op::Exit => return self.exit(step),

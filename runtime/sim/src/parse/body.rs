@@ -202,7 +202,9 @@ impl<'a> Body<'a> {
             _ => fail!(Parse, "no label `{name}` is in scope"),
         };
         match (unresolved, find(name)) {
-            (Op::Branch(_), _) => target(name).map(Op::Branch),
+            (&Op::Branch { uniform, .. }, _) => {
+                target(name).map(|target| Op::Branch { target, uniform })
+            }
             (_, Some(Label::Table(names))) => names
                 .iter()
                 .copied()

@@ -54,7 +54,7 @@ fn lives(program: &Program, in_wgmma: &[bool]) -> Vec<Life> {
     let mut is_target = vec![false; program.instructions.len()];
     for instruction in &program.instructions {
         match &instruction.op {
-            Op::Branch(target) => is_target[*target as usize] = true,
+            Op::Branch { target, .. } => is_target[*target as usize] = true,
             Op::BranchTable(targets) => targets
                 .iter()
                 .for_each(|&target| is_target[target as usize] = true),

@@ -132,45 +132,60 @@ impl Shared {
             Record::Read
         };
         for index in self.cells_of(&bytes) {
-            let write = &self.cells[index].write;
-            let plain = !matches!(
-                write.source,
-                Source::Nothing | Source::Mbarrier | Source::Atomic
-            );
+            let Cell { write, records } = &self.cells[index];
+            let plain = !matches!(write.source, Source::Nothing | Source::Mbarrier)
+                && records[Record::Twin as usize] == 0;
             if !plain || !follows_write(view, touch, write) {
-                self.check_unusual_read(view, touch, index, bytes.start)?;
+                self.check_written(view, touch, "read", index, bytes.start)?;
+                self.check_atomics(view, touch, "read", index, bytes.start)?;
             }
             self.record(index, view.warp as usize, kind, touch);
         }
         Ok(&self.data[bytes])
     }
 
+    /// Requires order after the last plain write, or after a store of the same value.
     #[cold]
-    fn check_unusual_read(
+    fn check_written(
         &self,
         view: &View,
         touch: &Touch,
+        access: &str,
         index: usize,
         offset: usize,
     ) -> Result<()> {
         let write = &self.cells[index].write;
         let mut twins = self.records_of(index, Record::Twin);
+        let follows_store = |(warp, twin): (usize, &Touch)| {
+            twin.source == Source::Thread && follows_lanes(view, touch, warp, twin)
+        };
         match write.source {
             Source::Nothing => fail!(
                 Unwritten,
                 "read of unwritten shared memory at offset {offset}"
             ),
             Source::Mbarrier => Err(misuse_of_mbarrier(write, offset)),
-            Source::Atomic if follows_write(view, touch, write) => {
-                match twins.find(|(warp, twin)| !follows_lanes(view, touch, *warp, twin)) {
-                    Some((_, twin)) => Err(hazard(view, touch, "read", twin, "write", offset)),
-                    None => Ok(()),
-                }
-            }
-            Source::Thread if twins.any(|(warp, twin)| follows_lanes(view, touch, warp, twin)) => {
-                Ok(())
-            }
-            _ => Err(hazard(view, touch, "read", write, "write", offset)),
+            _ if follows_write(view, touch, write) || twins.any(follows_store) => Ok(()),
+            _ => Err(hazard(view, touch, access, write, "write", offset)),
+        }
+    }
+
+    /// Requires order after every atomic since the last plain write.
+    #[cold]
+    fn check_atomics(
+        &self,
+        view: &View,
+        touch: &Touch,
+        access: &str,
+        index: usize,
+        offset: usize,
+    ) -> Result<()> {
+        let mut twins = self.records_of(index, Record::Twin);
+        match twins.find(|&(warp, twin)| {
+            twin.source == Source::Atomic && !follows_lanes(view, touch, warp, twin)
+        }) {
+            Some((_, twin)) => Err(hazard(view, touch, access, twin, "write", offset)),
+            None => Ok(()),
         }
     }
 
@@ -183,13 +198,17 @@ impl Shared {
             let ordered = last.source == Source::Nothing || follows_write(view, touch, &last);
             let twin = match (last.source, touch.source) {
                 (Source::Mbarrier, _) => return Err(misuse_of_mbarrier(&last, bytes.start)),
-                (Source::Atomic, Source::Atomic) => true,
+                // The plain write stays the last, so that every atomic is held against it.
+                (_, Source::Atomic) => true,
                 (Source::Thread, Source::Thread) => !ordered && self.data[bytes.clone()] == *value,
                 _ => false,
             };
             if twin {
                 if touch.source == Source::Atomic {
+                    self.check_written(view, touch, "write", index, bytes.start)?;
                     self.check_records(view, touch, index, bytes.start, &Record::ALL[..2])?;
+                } else {
+                    self.check_atomics(view, touch, "write", index, bytes.start)?;
                 }
                 self.record(index, view.warp as usize, Record::Twin, touch);
                 all_new = false;

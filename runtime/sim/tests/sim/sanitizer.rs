@@ -95,18 +95,20 @@ fn exchange(partner: u32, barrier: &str) -> Kernel {
 
 #[test]
 fn races_between_warps_and_between_lanes() {
-    for (partner, barrier) in [(32, "bar.sync 0"), (1, "bar.warp.sync -1")] {
+    // Another warp's store mostly comes after the load; lanes store together, before it.
+    let (store, load) = ("[%own], %t", "ld.shared");
+    for (partner, barrier, later) in [(32, "bar.sync 0", store), (1, "bar.warp.sync -1", load)] {
         let kernel = exchange(partner, barrier);
         kernel.gives(|t| t ^ partner);
         kernel
             .with(&format!("{barrier}; // filled"), "")
-            .fails(Race, "ld.shared");
+            .fails(Race, later);
         kernel
             .with(&format!("{barrier}; // drained"), "")
             .fails(Race, "[%own], %r1");
     }
-    exchange(32, "bar.warp.sync -1").fails(Race, "ld.shared");
-    exchange(1, "shfl.sync.bfly.b32 %r5, %t, 1, 31, -1").fails(Race, "ld.shared");
+    exchange(32, "bar.warp.sync -1").fails(Race, "shared.u32");
+    exchange(1, "shfl.sync.bfly.b32 %r5, %t, 1, 31, -1").fails(Race, load);
 }
 
 #[test]
@@ -224,6 +226,25 @@ fn divergent_collectives() {
     split("vote.sync.any.pred %p1, %p0, 0xffff;").fails(Divergence, "vote");
     split("@%p0 bar.sync 1;").fails(Divergence, "bar.sync 1");
     split("and.b32 %r0, %lane, 1;\nbar.sync %r0;").fails(Divergence, "bar.sync %r0");
+}
+
+#[test]
+fn a_uniform_branch_keeps_its_promise() {
+    let body = "setp.lt.u32 %p0, %t, 32;
+        mov.u32 %r0, 1;
+        @%p0 bra.uni done;
+        mov.u32 %r0, 2;
+    done:
+        st.global.u32 [%mine], %r0;";
+    let kernel = Kernel::new(64, body);
+    kernel.gives(|t| 1 + t / 32);
+    let divided = kernel.with("%t, 32", "%t, 40");
+    divided.fails(Divergence, "bra.uni");
+    divided.with("bra.uni", "bra").gives(|t| 1 + t / 40);
+    // Only the lanes that get there have to agree.
+    divided
+        .with("@%p0 bra.uni", "@%p0 bra done;\n@%p0 bra.uni")
+        .gives(|t| 1 + t / 40);
 }
 
 #[test]
