@@ -128,7 +128,7 @@ impl Draft {
             let lse = lse.at(&at[..at.len() - 1]);
             value = format!("({value} * (1.0 + sigmoid(0.25 * {lse})))");
         }
-        let body = self.varied(&value, &scope, 2);
+        let body = self.varied_output(&value, &scope);
         let output = self.output("o", dtype, &dims);
         self.statements
             .push(format!("{} = {}", output.name, scope.closure(&body)));

@@ -60,6 +60,16 @@ impl Draft {
         })
     }
 
+    /// As [`Draft::varied`], for an output. Errors are judged against the largest value in a row,
+    /// so a term that alternates along the row keeps all of it from cancelling.
+    pub fn varied_output(&mut self, value: &str, scope: &Scope) -> String {
+        let (varied, names) = (self.varied(value, scope, 2), scope.names());
+        match names.last().filter(|_| varied != value) {
+            Some(column) => format!("{varied} + (2 - {column} % 2 * 4)"),
+            None => varied,
+        }
+    }
+
     pub fn float(&mut self, scope: &Scope, depth: u32) -> String {
         self.part("float", |this| {
             let kinds = [2, 7, 3, 1, 1, 3, 1, 1];

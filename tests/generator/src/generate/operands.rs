@@ -39,9 +39,19 @@ impl Draft {
         let scope = Scope::over(dims);
         let mut axes = Vec::new();
         for (x, dim) in &scope.indices {
+            // A result's row must keep several different columns, or all of it can cancel.
+            let columns = stem == "v" && axes.len() + 1 == dims.len();
             axes.push(self.part("axis", |this| {
                 let offset = this.choose.pick(&[1, 2, 8]);
-                match this.choose.weighted(&[20, 4, 2, 1, 1, 1, 1, 1]) {
+                let kinds = [20, 4, 2, 1, 1, 1, 1, 1];
+                let usable = if !columns {
+                    8
+                } else if dim.value < 16 {
+                    4
+                } else {
+                    7
+                };
+                match this.choose.weighted(&kinds[..usable]) {
                     0 => (dim.clone(), x.clone()),
                     1 => (dim.plus(offset), format!("{x} + {offset}")),
                     2 => (dim.plus(offset), x.clone()),

@@ -101,7 +101,7 @@ impl Draft {
             let read = floats[floats.len() - 1 - self.choose.below(floats.len())].at(&at);
             value = format!("({value} + 0.5 * {read})");
         }
-        self.varied(&value, scope, 2)
+        self.varied_output(&value, scope)
     }
 
     fn define(&mut self, dtype: DType, dims: &[Dim], value: &str) -> Tensor {
