@@ -46,8 +46,7 @@ impl Draft {
         };
         // The keys change after they are read, which a fusion must not see.
         let overwrite = |this: &mut Draft| {
-            if this.inputs.iter().any(|input| input.name == call.keys.name) {
-                this.make_writable(&call.keys);
+            if this.make_writable(&call.keys) {
                 this.scatter_into(&call.keys, call.key_axis);
             }
         };
@@ -83,7 +82,11 @@ impl Draft {
         };
         let with_lse = self.choose.chance(40) || text.starts_with("merge");
         if !self.choose.chance(30) {
-            let mut target = self.output("o", dtype, &dims).name;
+            let in_place = self.choose.chance(8) && queries.tensor.dims == dims;
+            let mut target = match in_place && self.make_writable(&queries.tensor) {
+                true => queries.tensor.name.clone(),
+                false => self.output("o", dtype, &dims).name,
+            };
             if with_lse {
                 target = format!("({target}, {})", self.output("lse", DType::F32, rows).name);
             }
@@ -166,9 +169,10 @@ impl Draft {
         arguments.extend(score.map(|score| format!("\n        score = |s, b, h, i, j| {score}")));
         let scale = self.maybe("scale", 20, |this| {
             let factor = this.float(&Scope::default(), 1);
+            let gain = this.choose.pick(&[1.5, 1.5, 6.0]);
             format!(
                 "\n        scale = tanh({factor}) * {:?}",
-                1.5 / (problem.dim as f32).sqrt()
+                gain / (problem.dim as f32).sqrt()
             )
         });
         let sink = self.maybe("sink", 15, |this| {

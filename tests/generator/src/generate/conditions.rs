@@ -69,7 +69,7 @@ impl Draft {
                     format!("({float} {comparison} {})", this.literal())
                 }
                 5 => {
-                    let operator = this.choose.pick(&["&&", "||"]);
+                    let operator = this.choose.pick(&["&&", "||", "&&", "||", "&", "|", "^"]);
                     let [a, b] = [(); 2].map(|()| this.condition(scope, depth - 1));
                     format!("({a} {operator} {b})")
                 }
@@ -115,6 +115,15 @@ impl Draft {
     /// A read of a run-time mask or block layout.
     fn flag(&mut self, scope: &Scope, depth: u32) -> String {
         let (dims, at) = self.indexing(scope, depth);
+        let computed = self.maybe("computed", 15, |this| {
+            let (scope, flags) = (Scope::over(&dims), this.tensor("flags", DType::Bool, &dims));
+            let closure = scope.closure(&this.condition(&scope, 0));
+            this.statements.push(format!("let {flags} = {closure}"));
+            flags
+        });
+        if let Some(flags) = computed {
+            return flags.at(&at);
+        }
         let (change, mut flag) = (self.choose.pick(&[50, 10, 2]), false);
         let dtype = self.choose.pick(&[DType::Bool, DType::U8, DType::I32]);
         let flags = self.input("flags", dtype, &dims, |rng, index| {

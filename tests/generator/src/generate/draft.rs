@@ -174,12 +174,13 @@ impl Draft {
         self.input(stem, dtype, dims, |rng, _| Scalar::Float(noise(rng)))
     }
 
-    /// Turns an input into an `inout`.
-    pub fn make_writable(&mut self, tensor: &Tensor) {
-        let declared = format!("in {tensor}");
-        for parameter in self.parameters.iter_mut().filter(|own| **own == declared) {
-            *parameter = format!("inout {tensor}");
+    /// Turns `tensor` into an `inout` if it is an input, and says whether it is.
+    pub fn make_writable(&mut self, tensor: &Tensor) -> bool {
+        let [given, writable] = ["in", "inout"].map(|kind| format!("{kind} {tensor}"));
+        if let Some(parameter) = self.parameters.iter_mut().find(|own| **own == given) {
+            parameter.clone_from(&writable);
         }
+        self.parameters.contains(&writable)
     }
 
     pub fn source(&mut self) -> String {

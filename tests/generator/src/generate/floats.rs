@@ -77,6 +77,12 @@ impl Draft {
                 .choose
                 .weighted(&kinds[..if depth == 0 { 5 } else { 8 }])
             {
+                0 if this.choose.chance(25) => {
+                    let table = this.name("TABLE");
+                    this.items
+                        .push(format!("const {table} = [0.5, -1.25, 0.0, 0.3]"));
+                    format!("{table}[{} % 5]", this.integer(scope, depth))
+                }
                 0 => this.literal(),
                 1 => this.float_read(scope, depth),
                 2 => format!("(({} % 13) * 0.125)", this.integer(scope, depth)),
@@ -134,7 +140,8 @@ impl Draft {
 
     fn float_read(&mut self, scope: &Scope, depth: u32) -> String {
         let ((dims, at), dtype) = (self.indexing(scope, depth), self.float_type());
-        self.noise("floats", dtype, &dims).at(&at)
+        let input = self.noise("floats", dtype, &dims);
+        self.disguised(input).at(&at)
     }
 
     fn function(&mut self, x: &str) -> String {

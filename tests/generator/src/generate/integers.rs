@@ -87,7 +87,7 @@ impl Draft {
                 }
                 5 => match this.choose.below(4) {
                     0 => format!("abs({})", inner(this)),
-                    1 => format!("(-{})", inner(this)),
+                    1 => format!("({}{})", this.choose.pick(&["-", "-", "!"]), inner(this)),
                     2 => format!("({} as i32)", this.condition(scope, depth - 1)),
                     _ => format!(
                         "clamp({}, {}, 90)",
@@ -227,7 +227,7 @@ impl Draft {
     pub fn integers(&mut self, dtype: DType, dims: &[Dim]) -> Tensor {
         let row = dims.last().map_or(1, |dim| dim.value.max(1)) as usize;
         let (kind, mut run) = (self.choose.weighted(&[4, 3, 3, 2, 1]), 0);
-        self.input("ints", dtype, dims, |rng, index| {
+        let input = self.input("ints", dtype, dims, |rng, index| {
             let at = (index % row) as i64;
             if at == 0 || rng.usize(..row) < 3 {
                 run = if at == 0 { 0 } else { run + 1 };
@@ -240,6 +240,7 @@ impl Draft {
                 _ if rng.bool() => rng.i64(-70..70),
                 _ => EXTREMES[rng.usize(..EXTREMES.len())],
             })
-        })
+        });
+        self.disguised(input)
     }
 }

@@ -84,6 +84,22 @@ impl Draft {
         view
     }
 
+    /// `tensor`, or now and then its elements behind a view or in a temporary.
+    pub fn disguised(&mut self, tensor: Tensor) -> Tensor {
+        let disguise = self.maybe("disguise", 15, |this| {
+            let (scope, keyword) = (
+                Scope::over(&tensor.dims),
+                this.choose.pick(&["let", "let", "view"]),
+            );
+            let copy = this.tensor("copy", tensor.dtype, &tensor.dims);
+            let closure = scope.closure(&tensor.at(&scope.names()));
+            this.statements
+                .push(format!("{keyword} {copy} = {closure}"));
+            copy
+        });
+        disguise.unwrap_or(tensor)
+    }
+
     /// The first columns of `keys`, as latent attention takes its values.
     pub fn first_columns(&mut self, keys: &Tensor, dims: &[Dim]) -> Tensor {
         let (scope, view) = (Scope::over(dims), self.tensor("v", keys.dtype, dims));
@@ -139,7 +155,7 @@ impl Draft {
         let table = self.input("slots", dtype, &dims[axis..=axis], |rng, _| {
             Scalar::Int(slots.swap_remove(rng.usize(..slots.len())))
         });
-        let slots = table.name;
+        let slots = self.disguised(table).name;
         let place = match self.choose.below(5) {
             0 => format!("{slots}[{t}]"),
             1 => format!("{slots}[{t} + 1]"),
@@ -170,7 +186,17 @@ impl Draft {
                 .push(format!("let {new} = {}", scope.closure(&body)));
         }
         let to = scope.closure(&format!("[{}]", to.join(", ")));
+        let target = self.maybe("through a view", 15, |this| {
+            let scope = Scope::over(&cache.dims);
+            let mut at = scope.names();
+            at[axis] += this.choose.pick(&["", " + 1", " - 2", " * 2"]);
+            let view = this.tensor("part", cache.dtype, &cache.dims);
+            this.statements
+                .push(format!("view {view} = {}", scope.closure(&cache.at(&at))));
+            view
+        });
+        let target = &target.as_ref().unwrap_or(cache).name;
         self.statements
-            .push(format!("scatter({}, {}, to = {to})", cache.name, new.name));
+            .push(format!("scatter({target}, {}, to = {to})", new.name));
     }
 }

@@ -235,7 +235,8 @@ impl Draft {
             };
             *value = dtype.round(Scalar::Int(least.max(*value))).int();
         }
-        self.input(stem, dtype, dims, |_, at| Scalar::Int(values[at]))
+        let input = self.input(stem, dtype, dims, |_, at| Scalar::Int(values[at]));
+        self.disguised(input)
     }
 }
 
