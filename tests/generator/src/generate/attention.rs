@@ -131,6 +131,13 @@ impl Draft {
             let lse = lse.at(&at[..at.len() - 1]);
             value = format!("({value} * (1.0 + sigmoid(0.25 * {lse})))");
         }
+        // A residual that changes after the attention, so the closure cannot move before that.
+        self.maybe("residual", 20, |this| {
+            let residual = this.noise("residual", DType::F32, &dims);
+            this.make_writable(&residual);
+            this.scatter_into(&residual, 0);
+            value = format!("({value} + {})", residual.at(&scope.names()));
+        });
         let body = self.varied_output(&value, &scope);
         let output = self.output("o", dtype, &dims);
         self.statements

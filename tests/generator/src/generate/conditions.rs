@@ -57,6 +57,10 @@ impl Draft {
             let integer = |this: &mut Draft| this.integer(scope, depth);
             match kind {
                 0 => format!("({} {comparison} {})", integer(this), this.constant()),
+                1 if this.choose.chance(25) => {
+                    let [a, b] = this.relatives(scope, depth.saturating_sub(1));
+                    format!("({a} {comparison} {b})")
+                }
                 1 => format!("({} {comparison} {})", integer(this), integer(this)),
                 2 => {
                     let modulus = this.block();
@@ -92,6 +96,13 @@ impl Draft {
             for _ in 0..self.choose.weighted(&[5, 3, 1]) {
                 *side = self.part("term", |this| this.with_constant(side));
             }
+        }
+        if self.choose.chance(15) {
+            let factor = self.choose.pick(&[2, 3, -2, -5]);
+            (key, query) = (
+                format!("({key} * {factor})"),
+                format!("({query} + {})", self.constant()),
+            );
         }
         let comparison = self.choose.pick(COMPARISONS);
         match self.choose.chance(30) {

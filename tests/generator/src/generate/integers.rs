@@ -1,6 +1,7 @@
 //! Integer expressions, and the tensors that they read.
 
 use attnc_ir::{DType, Scalar};
+use fastrand::Rng;
 
 use super::draft::{Dim, Draft, Tensor};
 
@@ -60,10 +61,10 @@ impl Draft {
     /// Any integer. It may be huge.
     pub fn integer(&mut self, scope: &Scope, depth: u32) -> String {
         self.part("integer", |this| {
-            let kinds = [8, 12, 7, 5, 2, 2, 1, 1, 1, 1];
+            let kinds = [8, 12, 7, 5, 2, 2, 1, 1, 1, 1, 2];
             let kind = this
                 .choose
-                .weighted(&kinds[..if depth == 0 { 1 } else { 10 }]);
+                .weighted(&kinds[..if depth == 0 { 1 } else { 11 }]);
             let inner = |this: &mut Draft| this.integer(scope, depth - 1);
             match kind {
                 0 => this.variable(scope),
@@ -112,9 +113,31 @@ impl Draft {
                     format!("{table}[{} % 8]", inner(this))
                 }
                 8 => this.reduction(scope, |this, scope| this.integer(scope, depth - 1)),
-                _ => format!("({} as i32)", this.exact_float(scope, depth - 1)),
+                9 => format!("({} as i32)", this.exact_float(scope, depth - 1)),
+                _ => {
+                    let [a, b] = this.relatives(scope, depth - 1);
+                    match this.choose.pick(&["-", "min", "max"]) {
+                        "-" => format!("({a} - {b})"),
+                        function => format!("{function}({a}, {b})"),
+                    }
+                }
             }
         })
+    }
+
+    /// Two functions of one integer, which invite the optimiser to cancel it. It may be so large
+    /// that they wrap.
+    pub fn relatives(&mut self, scope: &Scope, depth: u32) -> [String; 2] {
+        let shared = match self.choose.chance(40) {
+            true => {
+                let (dims, at) = self.indexing(scope, depth);
+                let extreme = |rng: &mut Rng, _| Scalar::Int(EXTREMES[rng.usize(..EXTREMES.len())]);
+                self.input("wide", DType::I64, &dims, extreme).at(&at)
+            }
+            false => self.integer(scope, depth),
+        };
+        [(); 2]
+            .map(|()| (0..self.choose.below(3)).fold(shared.clone(), |x, _| self.with_constant(&x)))
     }
 
     /// `sum` or `maxof` over a few terms.

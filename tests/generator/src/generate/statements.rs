@@ -14,7 +14,7 @@ impl Draft {
         }
         let depth = self.choose.pick(&[8, 9, 16, 33, 64, 70, 128]);
         dims.push(self.size("D", depth, 30));
-        let mut floats = Vec::new();
+        let mut floats = Vec::from_iter(self.maybe("state", 60, |this| this.state(&dims)));
         for _ in 0..=self.choose.below(6) {
             self.part("statement", |this| this.statement(&dims, &mut floats));
         }
@@ -29,7 +29,7 @@ impl Draft {
     fn statement(&mut self, dims: &[Dim], floats: &mut Vec<Tensor>) {
         let scope = Scope::over(dims);
         let dtype = self.choose.pick(&[DType::F32, DType::F16, DType::Bf16]);
-        match self.choose.weighted(&[4, 2, 2, 4, 2, 3, 3]) {
+        match self.choose.weighted(&[5, 2, 2, 6, 2, 1, 6]) {
             0 => {
                 let mut value = self.integer(&scope, 4);
                 if self.choose.chance(30) {
@@ -57,13 +57,16 @@ impl Draft {
                 floats.push(self.define(dtype, dims, &value));
             }
             4 => floats.push(self.view("view", dtype, dims)),
-            5 => {
-                let state = self.noise("state", dtype, dims);
-                self.make_writable(&state);
-                floats.push(state);
-            }
+            5 => floats.push(self.state(dims)),
             _ => self.update(&scope, floats),
         }
+    }
+
+    fn state(&mut self, dims: &[Dim]) -> Tensor {
+        let dtype = self.choose.pick(&[DType::F32, DType::F16, DType::Bf16]);
+        let state = self.noise("state", dtype, dims);
+        self.make_writable(&state);
+        state
     }
 
     /// Changes an `inout` that other statements read.
