@@ -12,7 +12,7 @@ pub fn count(stats: &mut Stats, addresses: &Lanes, mask: Mask, bytes: usize) {
     for start in (0..32).step_by(width) {
         let lanes = mask & ALL >> (32 - width) << start;
         let banks = each(lanes).fold(0u32, |banks, lane| {
-            banks | 1 << (addresses[lane] % 128 >> shift)
+            banks | 1 << ((addresses[lane] % 128) >> shift)
         });
         let passes = if banks.count_ones() == lanes.count_ones() {
             lanes.min(1)
@@ -28,7 +28,7 @@ pub fn count(stats: &mut Stats, addresses: &Lanes, mask: Mask, bytes: usize) {
 fn deepest(addresses: &Lanes, lanes: Mask, shift: u32) -> u32 {
     let mut askers: [Mask; 32] = [0; 32];
     for lane in each(lanes) {
-        let bank = &mut askers[(addresses[lane] % 128 >> shift) as usize];
+        let bank = &mut askers[((addresses[lane] % 128) >> shift) as usize];
         if each(*bank).all(|other| addresses[other] >> shift != addresses[lane] >> shift) {
             *bank |= 1 << lane;
         }
