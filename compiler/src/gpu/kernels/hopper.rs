@@ -168,7 +168,7 @@ fn consume(
 /// How a consumer learns which tiles come.
 enum Route<'a> {
     /// They follow each other, so it counts along.
-    Counted(KeyTiles<'a>),
+    Counted(Box<KeyTiles<'a>>),
     /// Only the producer tests tiles. The queries bring word of the first, and each tile of values
     /// of the next.
     Told(Val<i32>),
@@ -177,7 +177,7 @@ enum Route<'a> {
 impl<'a> Route<'a> {
     /// At the first tile, once the queries are there.
     fn new(cx: &'a Context, work: &'a Work, queries: Lane) -> Self {
-        let counted = KeyTiles::consecutive(cx, work).map(Route::Counted);
+        let counted = KeyTiles::consecutive(cx, work).map(|tiles| Route::Counted(tiles.into()));
         queries.ring.wait(cx.k, queries.at);
         counted.unwrap_or_else(|| Route::Told(cx.k.variable(queries.receive(cx.k))))
     }
