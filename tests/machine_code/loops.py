@@ -31,6 +31,8 @@ OPTIONS = {
 }
 # Register allocation moves a loop by a few instructions after any edit.
 NOISE = 1.01
+# On Hopper, at least this share of the exponentials runs beside the second product.
+OVERLAPPED = 0.75
 
 Case = tuple[str, int, str]
 
@@ -54,6 +56,8 @@ def measure(attnc: str, case: Case) -> list[float]:
     if kernel.loop is None or (kernel.warnings and kernel.warnings != kernel.loop.caveats):
         sys.exit(f"{case}: {kernel.warnings or 'no tensor-core loop'}")
     loop = kernel.loop
+    if loop.tensor_waits and loop.mufu_before_last_wait < OVERLAPPED * loop.mufu:
+        sys.exit(f"{case}: ptxas waits for the second product before the softmax is done")
     longest = loop.instructions_longest_path * sass.MMA_FLOPS / loop.tensor_flops
     figures = loop.instructions_per_mma, longest, loop.shared_bytes_per_mma, kernel.spill_bytes
     return [round(figure, 2) for figure in figures]
