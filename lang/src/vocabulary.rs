@@ -27,7 +27,7 @@ fn words() -> BTreeSet<&'static str> {
 
 #[test]
 fn the_grammar_has_exactly_the_words() {
-    let grammar = read("editors/attn.tmLanguage.json");
+    let grammar = read("docs/attn.tmLanguage.json");
     let grammar: serde_json::Value = serde_json::from_str(&grammar).unwrap();
     let rules = grammar["patterns"].as_array().unwrap().iter();
     let lists = rules.filter_map(|rule| rule["match"].as_str()?.strip_prefix("\\b("));
