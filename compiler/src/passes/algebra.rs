@@ -9,6 +9,8 @@ use super::linear::Linear;
 
 /// A longer sum is left as it is written, which keeps simplifying linear in a program's size.
 const MAX_TERMS: usize = 16;
+/// Sums of a few products of factors below this cannot wrap.
+const SMALL: u64 = 1 << 29;
 
 /// Builds one program's expressions under assumptions about its variables.
 pub(super) struct Algebra<'p> {
@@ -369,7 +371,6 @@ impl<'p> Algebra<'p> {
 
     /// An upper bound on a sum that also uses "each index is below its extent".
     fn highest(&mut self, form: &Linear) -> i128 {
-        const SMALL: u64 = 1 << 29;
         let plain = self.extremes(form).1;
         if !form.is_below(SMALL) {
             return plain;
@@ -386,6 +387,32 @@ impl<'p> Algebra<'p> {
                 }
             }
         }
-        plain.min(self.extremes(&raised).1)
+        (plain.min(self.extremes(&raised).1)).min(self.highest_undivided(&raised))
+    }
+
+    /// An upper bound by `x - c < c * (x / c) <= x`, which shows that halves fit their whole.
+    fn highest_undivided(&mut self, form: &Linear) -> i128 {
+        let quotient = |&(atom, factor): &(Value, i64)| match self.expr(atom) {
+            Expr::Binary(BinaryOp::Div, [x, c]) => {
+                Some((atom, factor, x, self.as_int(c).filter(|&c| c > 1)?))
+            }
+            _ => None,
+        };
+        let quotients: Vec<_> = form.terms.iter().filter_map(quotient).collect();
+        // Scaling keeps the factors whole.
+        let scale = quotients.iter().map(|quotient| quotient.3).max();
+        let Some(scale) = scale.filter(|&scale| form.is_below(SMALL / scale as u64)) else {
+            return i128::MAX;
+        };
+        let mut raised = form.times(scale);
+        for (atom, factor, x, divisor) in quotients {
+            let (factor, x) = (factor * scale, self.exact(x));
+            if factor % divisor == 0 && x.is_below(SMALL) {
+                let lost = Linear::constant(if factor < 0 { divisor - 1 } else { 0 });
+                raised = (raised.plus(-factor, &Linear::atom(atom)))
+                    .plus(factor / divisor, &x.plus(-1, &lost));
+            }
+        }
+        self.extremes(&raised).1.div_euclid(scale.into())
     }
 }

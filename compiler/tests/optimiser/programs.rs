@@ -229,6 +229,28 @@ fn attention_reads_plain_views_in_place_and_others_through_a_copy() {
 }
 
 #[test]
+fn halves_dilations_and_blocks_of_a_run_time_length_are_read_in_place() {
+    for (shape, row, expected) in [
+        ("1, 1, N / 2", "i", "o"),
+        ("1, 1, N / 4", "N / 2 + i", "o"),
+        ("1, 1, N / 2", "N / 2 + i", "o"),
+        ("1, 1, N - N / 2", "N / 2 + i", "o"),
+        ("1, 1, N / 2", "2 * i + 1", "o"),
+        ("1, 1, (N + 1) / 2", "2 * i", "o"),
+        ("N / 3, 1, 3", "3 * b + i", "o"),
+        ("1, 1, N / 2 + 1", "i", "k.copy o"),
+        ("1, 1, N / 2", "N / 2 + i + 1", "k.copy o"),
+        ("1, 1, (N + 1) / 2", "2 * i + 1", "k.copy o"),
+        ("(N + 1) / 3, 1, 3", "3 * b + i", "k.copy o"),
+    ] {
+        let parameters = format!("in x: f32[N, 4], out o: f32[{shape}, 4]");
+        let body =
+            format!("view k: f32[{shape}, 4] = |b, _, i, d| x[{row}, d]; o = attention(k, k, k);");
+        assert_eq!(plan(&parameters, &body).0, expected, "{row} over {shape}");
+    }
+}
+
+#[test]
 fn what_reads_its_own_target_goes_through_a_temporary() {
     for (body, expected) in [
         ("y = |b, h, i, d| y[b, h, i, d] * 2.0;", "y"),

@@ -3,9 +3,10 @@
 use attnc_ir::{Attention, DType, Keys, Layout, Map, Op, Queries, Scalar, TensorKind, Var};
 use fastrand::Rng;
 
+use crate::programs::assert_same;
 use crate::random::{Generator, integer};
 use crate::world::{Probe, World};
-use crate::{optimised, seeds};
+use crate::{optimise, optimised, seeds};
 
 /// Data that runs, as document ids do, or that is noise.
 fn contents(rng: &mut Rng) -> impl FnMut(&str, DType, i64) -> i64 {
@@ -133,4 +134,28 @@ fn add_attention(g: &mut Generator, mask: attnc_ir::Value) {
         folded: None,
     };
     g.program.ops.push(Op::Attention(Box::new(attention)));
+}
+
+/// Each comparison is near the edge of what always holds, where a bound that is one off shows.
+#[test]
+fn comparing_quotients_with_their_dividends_changes_no_value() {
+    let mut decided = 0;
+    for seed in seeds(300) {
+        let mut rng = Rng::with_seed(seed);
+        let [x, y] = [(); 2].map(|()| ["i", "N", "N - i", "i - N", "i + 1"][rng.usize(..5)]);
+        let (c, d, factor) = (rng.i64(2..5), rng.i64(2..5), rng.i64(1..5));
+        let other = [x.to_owned(), y.to_owned(), format!("({y}) / {d} * {d}")];
+        let (other, slack) = (&other[rng.usize(..3)], rng.i64(-4..5));
+        let comparison = ["<", "<=", "=="][rng.usize(..3)];
+        let (raw, program) = optimise(&format!(
+            "program p(in x: u8[N], out o: bool[N]) {{
+                o = |i| ({x}) / {c} * {factor} + {slack} {comparison} {other};
+            }}"
+        ));
+        (1..10).for_each(|size| assert_same(&raw, &program, &[size], seed, 0.0));
+        let is_decided =
+            |op: &Op| matches!(op, Op::Map(map) if program.exprs.as_const(map.value).is_some());
+        decided += program.ops.iter().filter(|op| is_decided(op)).count();
+    }
+    assert!(decided > 10, "only {decided} were decided");
 }
