@@ -97,13 +97,16 @@ impl Console {
         let start = Instant::now();
         Arc::new(move |done, all| {
             if start.elapsed() > PATIENCE {
+                // A reset draws the bar, so it has to wait until there is more work.
+                if bar.is_finished() {
+                    bar.reset();
+                }
                 bar.update(|state| {
                     state.set_len(all);
                     state.set_pos(done);
                 });
                 if done == all {
                     bar.finish_and_clear();
-                    bar.reset();
                 }
             }
         })
