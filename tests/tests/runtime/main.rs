@@ -6,6 +6,7 @@ mod cuda;
 mod failures;
 mod graphs;
 mod modules;
+mod pools;
 mod profiler;
 
 use std::fmt::Debug;
