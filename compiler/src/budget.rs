@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use attnc_ir::{Program, Tensor};
+use attnc_ir::{Program, Size, Tensor};
 use attnc_lang::{Code, Diagnostic, Span, Spans};
 
 use crate::passes::memory::{Usage, always_too_large, sizes_in};
@@ -25,11 +25,13 @@ impl Budget {
         program: &Program,
         spans: &Spans,
         usage: &Usage,
+        given: &[(Size, i64)],
     ) -> Result<(), Box<Diagnostic>> {
         let accountant = Accountant {
             program,
             spans,
             usage,
+            given,
         };
         let refusal = (accountant.unaddressable())
             .or_else(|| accountant.buffer_over(self.buffer?))
@@ -63,6 +65,8 @@ struct Accountant<'a> {
     program: &'a Program,
     spans: &'a Spans,
     usage: &'a Usage,
+    /// The sizes that count at these values instead of at their bounds.
+    given: &'a [(Size, i64)],
 }
 
 impl Accountant<'_> {
@@ -143,11 +147,17 @@ impl Accountant<'_> {
 
     fn way_out(&self, tensor: Tensor, flag: &str, needed: u64) -> String {
         let info = &self.program.tensors[tensor];
-        let sizes = sizes_in(self.program, &info.shape)
-            .map(|size| format!("`{}`", self.program.sizes[size].name));
-        let shrink = match sizes.collect::<Vec<_>>().join(" or ") {
-            sizes if sizes.is_empty() => format!("make `{}` smaller", info.name),
-            sizes => format!("lower the `where` bound of {sizes}"),
+        let advice = [(false, "the `where` bound"), (true, "the `--size`")];
+        let advice = advice.into_iter().filter_map(|(given, what)| {
+            let names: Vec<_> = sizes_in(self.program, &info.shape)
+                .filter(|size| self.given.iter().any(|known| known.0 == *size) == given)
+                .map(|size| format!("`{}`", self.program.sizes[size].name))
+                .collect();
+            (!names.is_empty()).then(|| format!("lower {what} of {}", names.join(" or ")))
+        });
+        let shrink = match advice.collect::<Vec<_>>().join(", or ") {
+            advice if advice.is_empty() => format!("make `{}` smaller", info.name),
+            advice => advice,
         };
         if needed == u64::MAX {
             shrink

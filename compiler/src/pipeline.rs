@@ -57,10 +57,10 @@ pub(crate) fn run(
     let scratch: Vec<_> = scratch.collect();
 
     let lifetimes = memory::lifetimes(&program, &scratch);
-    let memory = memory::plan(&program, &lifetimes);
+    let memory = memory::plan(&program, &lifetimes, &scratch);
     let sizes = given_sizes(options, &program);
     let usage = Usage::of(&program, &memory, &lifetimes, &sizes);
-    options.budget.check(&program, spans, &usage)?;
+    options.budget.check(&program, spans, &usage, &sizes)?;
     let capture = capture::capture(&program, &memory);
 
     let (launch, entries) = gpu::emit(&mut program, &schedules, &capture)

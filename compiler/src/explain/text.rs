@@ -191,11 +191,7 @@ impl Explained<'_> {
 }
 
 fn kernel(launch: &Launch) -> String {
-    let (name, threads) = (&launch.kernel, launch.threads);
-    match Bytes(launch.shared_bytes.into()) {
-        Bytes(0) => format!("{name}: {threads} threads"),
-        shared => format!("{name}: {threads} threads, {shared:#} of shared memory"),
-    }
+    format!("{}: {} threads", launch.kernel, launch.threads)
 }
 
 fn rules(f: &mut Formatter, program: &Program, attention: &Attention) -> fmt::Result {

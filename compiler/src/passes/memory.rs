@@ -60,7 +60,12 @@ pub(crate) fn lifetimes(program: &Program, scratch: &[(usize, Tensor)]) -> Lifet
 }
 
 /// Gives each temporary, the largest first, the first slot that is free for all of its life.
-pub(crate) fn plan(program: &Program, lifetimes: &Lifetimes) -> MemoryPlan {
+/// All `scratch` goes to one slot: it is largest at decode's sizes, where the rest is smallest.
+pub(crate) fn plan(
+    program: &Program,
+    lifetimes: &Lifetimes,
+    scratch: &[(usize, Tensor)],
+) -> MemoryPlan {
     let mut ranges = ranges(program, &[], TYPICAL_SIZE);
     let is_temporary = |tensor: &Tensor| program.tensors[*tensor].kind == TensorKind::Temporary;
     let mut temporaries: Vec<Tensor> = lifetimes.keys().copied().filter(is_temporary).collect();
@@ -71,14 +76,23 @@ pub(crate) fn plan(program: &Program, lifetimes: &Lifetimes) -> MemoryPlan {
         (std::cmp::Reverse(bytes), *lifetimes[&tensor].start())
     });
     let mut slots: Vec<Vec<Tensor>> = Vec::new();
+    let scratch: Vec<Tensor> = scratch.iter().map(|own| own.1).collect();
+    let mut unplaced = Some(scratch.clone());
     for tensor in temporaries {
-        let life = &lifetimes[&tensor];
+        let group = if scratch.contains(&tensor) {
+            unplaced.take()
+        } else {
+            Some(vec![tensor])
+        };
+        let Some(group) = group else { continue };
         let apart = |other: &Tensor| {
-            lifetimes[other].end() < life.start() || life.end() < lifetimes[other].start()
+            group.iter().map(|own| &lifetimes[own]).all(|life| {
+                lifetimes[other].end() < life.start() || life.end() < lifetimes[other].start()
+            })
         };
         match slots.iter_mut().find(|slot| slot.iter().all(apart)) {
-            Some(slot) => slot.push(tensor),
-            None => slots.push(vec![tensor]),
+            Some(slot) => slot.extend(group),
+            None => slots.push(group),
         }
     }
     MemoryPlan { slots }

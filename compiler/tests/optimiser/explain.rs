@@ -9,7 +9,7 @@ use crate::compile;
 fn masked(length: u32, mask: &str) -> Module {
     let blocks = length / 64;
     compile(&format!(
-        "const P = bigbird({blocks}, 1, 2, 3);
+        "const P = bigbird({blocks}, 1, 2, 0);
         program p(in q: f16[1, 1, N, 64], in doc: i32[N], out o: f16[1, 1, N, 64]) where N <= {length} {{
             o = attention(q, q, q, mask = |i, j| {mask});
         }}"

@@ -97,6 +97,36 @@ fn a_budget_names_the_size_that_needs_a_bound() {
 }
 
 #[test]
+fn a_refusal_at_a_given_size_says_to_lower_that() {
+    let compiler = internal::with_sizes(Compiler::new().max_buffer(9), vec![("N".into(), 10)]);
+    let text = refusal(compiler, &chain(""));
+    assert!(
+        text.contains("lower the `--size` of `N`, or raise"),
+        "{text}"
+    );
+}
+
+#[test]
+fn attentions_share_the_room_for_their_partial_results() {
+    let source =
+        "program p(in q: f16[B, 2, M, 64], in k: f16[B, 2, N, 64], out o: f16[B, 2, M, 64]) {
+        let a = attention(q, k, k, mask = |i, j| j % 3 == 0);
+        let b = attention(q, k, k, mask = |i, j| j % 3 == 1);
+        let c = attention(q, k, k, mask = |i, j| j % 3 == 2);
+        o = |s, h, i, d| sum(64, |e| a[s, h, i, e] * b[s, h, i, d] * c[s, h, i, e]);
+    }";
+    let sizes = [("B", 1), ("M", 1), ("N", 1 << 16)].map(|(name, size)| (name.into(), size));
+    let module =
+        internal::with_sizes(Compiler::new(), sizes.into()).compile_str("test.attn", source);
+    let json = internal::Explanation::of(&module.unwrap()).json();
+    let memory = &serde_json::from_str::<Value>(&json).unwrap()["programs"][0]["memory"];
+    let buffers = memory["buffers"].as_array().unwrap();
+    let partials = buffers.iter().find(|buffer| buffer["name"] == "a.partials");
+    let partials = partials.unwrap()["bytes"].as_u64().unwrap();
+    assert_eq!(memory["workspace_bytes"], partials + 3 * 2 * 64 * 4);
+}
+
+#[test]
 fn given_sizes_must_exist_and_keep_their_bounds() {
     for (name, value, expected) in [
         ("n", 1, "the sizes are `N`"),
