@@ -135,11 +135,12 @@ impl AttentionSchedule {
             group,
             decode_queries,
         };
+        let prefills = queries.high > decode_queries;
         Ok(AttentionSchedule {
-            prefill: (queries.high > decode_queries).then(|| planner.prefill(prefill)),
+            prefill: prefills.then(|| planner.prefill(prefill)),
             decode: (packed || queries.low <= decode_queries).then(|| planner.decode(decode)),
             capacity: planner.capacity(),
-            fallback,
+            fallback: fallback.filter(|_| prefills),
         })
     }
 

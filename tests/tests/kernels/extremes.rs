@@ -22,8 +22,7 @@ fn check(options: &str, prepare: impl Fn(&mut Case)) {
 }
 
 fn fill(case: &mut Case, name: &str, value: impl Fn(usize) -> f32) {
-    case.tensor(name)
-        .fill(|index| Scalar::Float(value(index)));
+    case.tensor(name).fill(|index| Scalar::Float(value(index)));
 }
 
 #[test]

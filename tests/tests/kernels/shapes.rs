@@ -73,8 +73,13 @@ fn what_hoppers_loop_cannot_take_falls_back_with_its_reason() {
         view k: f16[B, 1, N, 64] = |b, h, j, d| kv[b, h, j, 4 + d];
         o = attention(q, k, k, mask = causal);
     }";
+    let widened =
+        "program p(in q: f16[B, 1, M, 64], in kv: f8e4m3[B, 1, N, 64], out o: f16[B, 1, M, 64]) {
+        o = attention(q, kv, kv);
+    }";
     let cases = [
         (&*attention("f32", [64; 2], ""), "f32 values"),
+        (widened, "an f8e4m3 cache"),
         (&attention("f16", [64, 96], ""), "the head dimension is 96"),
         (repeated, "`same` repeats one row"),
         (unaligned, "the rows of `k` are not aligned"),
@@ -86,6 +91,17 @@ fn what_hoppers_loop_cannot_take_falls_back_with_its_reason() {
         assert!(!module.ptx().contains("wgmma.mma_async"));
         Case::new(source, &[("B", 1), ("M", 20), ("N", 70)], 0).check();
     }
+}
+
+#[test]
+fn a_program_that_only_decodes_has_no_fallback() {
+    let source = attention("f32", [64; 2], "").replace(" M,", " 1,");
+    let module = compile(&source, Target::Sm90a);
+    let description = &plans(&module)[0].tiles[&0].description;
+    assert!(
+        matches!(&description[..], [only] if only.starts_with("decode")),
+        "{description:?}"
+    );
 }
 
 #[test]
