@@ -95,8 +95,11 @@ fn what_hoppers_loop_cannot_take_falls_back_with_its_reason() {
 
 #[test]
 fn a_program_that_only_decodes_has_no_fallback() {
-    let source = attention("f32", [64; 2], "").replace(" M,", " 1,");
-    let module = compile(&source, Target::Sm90a);
+    let source =
+        "program p(in q: f32[B, 1, 1, 64], in kv: f32[B, 1, N, 64], out o: f32[B, 1, 1, 64]) {
+        o = attention(q, kv, kv);
+    }";
+    let module = compile(source, Target::Sm90a);
     let description = &plans(&module)[0].tiles[&0].description;
     assert!(
         matches!(&description[..], [only] if only.starts_with("decode")),
