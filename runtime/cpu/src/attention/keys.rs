@@ -78,6 +78,10 @@ impl Located {
         self.0.iter().copied().take_while(|run| run.1 > 0)
     }
 
+    pub fn keys(&self) -> usize {
+        self.runs().map(|run| run.1).sum()
+    }
+
     /// Moves on to the same keys of another head.
     pub fn set_head(&mut self, head: usize) {
         let runs = self.0.iter_mut().take_while(|run| run.1 > 0);

@@ -42,6 +42,10 @@ impl Simd for Avx2 {
         fn max(a: __m256, b: __m256) -> __m256 = _mm256_max_ps(a, b);
         fn low_bits_as_exponent(x: __m256) -> __m256 =
             _mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256(x)));
+        fn halves(x: __m256) -> [__m256; 2] = {
+            let low = _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_castps_si256(x)));
+            [low, _mm256_and_ps(x, _mm256_castsi256_ps(_mm256_set1_epi32(!0xffff)))]
+        };
         fn less(a: __m256, b: __m256) -> __m256 = _mm256_cmp_ps::<_CMP_LT_OQ>(a, b);
         fn select(mask: __m256, yes: __m256, no: __m256) -> __m256 = _mm256_blendv_ps(no, yes, mask);
         fn sums(v: [__m256; 4]) -> [f32; 4] = {

@@ -79,6 +79,10 @@ impl Simd for Avx512 {
         fn max(a: __m512, b: __m512) -> __m512 = _mm512_max_ps(a, b);
         fn low_bits_as_exponent(x: __m512) -> __m512 =
             _mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_castps_si512(x)));
+        fn halves(x: __m512) -> [__m512; 2] = {
+            let low = _mm512_castsi512_ps(_mm512_slli_epi32::<16>(_mm512_castps_si512(x)));
+            [low, _mm512_and_ps(x, _mm512_castsi512_ps(_mm512_set1_epi32(!0xffff)))]
+        };
         fn less(a: __m512, b: __m512) -> __mmask16 = _mm512_cmp_ps_mask::<_CMP_LT_OQ>(a, b);
         fn select(mask: __mmask16, yes: __m512, no: __m512) -> __m512 =
             _mm512_mask_blend_ps(mask, no, yes);

@@ -1,5 +1,6 @@
 //! Rows of stored floats, to and from f32.
 
+use attnc_ir::DType;
 use bytemuck::Pod;
 use half::{bf16, f16};
 
@@ -7,6 +8,8 @@ use super::{MAX_LANES, Simd};
 
 /// A stored float.
 pub(crate) trait Float: Pod {
+    const DTYPE: DType;
+
     /// # Safety
     /// `from` is valid for a vector's worth of elements.
     unsafe fn read<S: Simd>(simd: S, from: *const Self) -> S::Vector;
@@ -60,6 +63,8 @@ macro_rules! with_float {
 pub(crate) use with_float;
 
 impl Float for f32 {
+    const DTYPE: DType = DType::F32;
+
     #[inline(always)]
     unsafe fn read<S: Simd>(simd: S, from: *const f32) -> S::Vector {
         // SAFETY: the caller's promise.
@@ -73,6 +78,8 @@ impl Float for f32 {
 }
 
 impl Float for f16 {
+    const DTYPE: DType = DType::F16;
+
     #[inline(always)]
     unsafe fn read<S: Simd>(simd: S, from: *const f16) -> S::Vector {
         // SAFETY: the caller's promise.
@@ -94,6 +101,8 @@ impl Float for f16 {
 }
 
 impl Float for bf16 {
+    const DTYPE: DType = DType::Bf16;
+
     #[inline(always)]
     unsafe fn read<S: Simd>(simd: S, from: *const bf16) -> S::Vector {
         // SAFETY: the caller's promise.
@@ -112,6 +121,8 @@ impl Float for bf16 {
 }
 
 impl Float for u8 {
+    const DTYPE: DType = DType::F8E4M3;
+
     #[inline(always)]
     unsafe fn read<S: Simd>(simd: S, from: *const u8) -> S::Vector {
         // SAFETY: the caller's promise.

@@ -64,7 +64,8 @@ use accesses;
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 use intrinsics;
 
-/// Vectors of f32. A method that takes a pointer needs it valid for [`Simd::LANES`] elements.
+/// Vectors of f32. A pointer must be valid for [`Simd::LANES`] elements. That of [`Simd::read`]
+/// need not be aligned.
 pub(crate) trait Simd: Copy + Send + Sync {
     type Vector: Copy;
     type Mask: Copy;
@@ -88,6 +89,8 @@ pub(crate) trait Simd: Copy + Send + Sync {
     fn low_bits_as_exponent(self, x: Self::Vector) -> Self::Vector;
     fn less(self, a: Self::Vector, b: Self::Vector) -> Self::Mask;
     fn select(self, mask: Self::Mask, yes: Self::Vector, no: Self::Vector) -> Self::Vector;
+    /// The low and the high bf16 of each lane.
+    fn halves(self, x: Self::Vector) -> [Self::Vector; 2];
     /// The sum of each vector's lanes.
     fn sums(self, vectors: [Self::Vector; 4]) -> [f32; 4];
 

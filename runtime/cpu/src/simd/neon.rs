@@ -49,6 +49,11 @@ impl Simd for Neon {
         fn max(a: float32x4_t, b: float32x4_t) -> float32x4_t = vmaxnmq_f32(a, b);
         fn low_bits_as_exponent(x: float32x4_t) -> float32x4_t =
             vreinterpretq_f32_u32(vshlq_n_u32::<23>(vreinterpretq_u32_f32(x)));
+        fn halves(x: float32x4_t) -> [float32x4_t; 2] = {
+            let bits = vreinterpretq_u32_f32(x);
+            let (low, high) = (vshlq_n_u32::<16>(bits), vandq_u32(bits, vdupq_n_u32(!0xffff)));
+            [vreinterpretq_f32_u32(low), vreinterpretq_f32_u32(high)]
+        };
         fn less(a: float32x4_t, b: float32x4_t) -> uint32x4_t = vcltq_f32(a, b);
         fn select(mask: uint32x4_t, yes: float32x4_t, no: float32x4_t) -> float32x4_t =
             vbslq_f32(mask, yes, no);
@@ -59,7 +64,7 @@ impl Simd for Neon {
     }
 
     accesses! {
-        fn read(from: *const f32) -> float32x4_t = vld1q_f32(from);
+        fn read(from: *const f32) -> float32x4_t = from.cast::<float32x4_t>().read_unaligned();
         fn read_f16(from: *const u16) -> float32x4_t = Neon(()).widen(vld1_u16(from));
         fn read_bf16(from: *const u16) -> float32x4_t =
             vreinterpretq_f32_u32(vshll_n_u16::<16>(vld1_u16(from)));

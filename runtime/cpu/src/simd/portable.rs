@@ -51,6 +51,15 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
+    fn halves(self, x: Vector) -> [Vector; 2] {
+        let bits = x.map(f32::to_bits);
+        [
+            bits.map(|x| f32::from_bits(x << 16)),
+            bits.map(|x| f32::from_bits(x & !0xffff)),
+        ]
+    }
+
+    #[inline(always)]
     fn less(self, a: Vector, b: Vector) -> [bool; 4] {
         from_fn(|lane| a[lane] < b[lane])
     }
@@ -66,12 +75,12 @@ impl Simd for Portable {
     }
 
     accesses! {
-        fn read(from: *const f32) -> Vector = from.cast::<Vector>().read();
-        fn read_f16(from: *const u16) -> Vector = from.cast::<[f16; 4]>().read().map(f16::to_f32);
-        fn read_bf16(from: *const u16) -> Vector = from.cast::<[bf16; 4]>().read().map(bf16::to_f32);
+        fn read(from: *const f32) -> Vector = from.cast::<Vector>().read_unaligned();
+        fn read_f16(from: *const u16) -> Vector = from.cast::<[f16; 4]>().read_unaligned().map(f16::to_f32);
+        fn read_bf16(from: *const u16) -> Vector = from.cast::<[bf16; 4]>().read_unaligned().map(bf16::to_f32);
         fn read_e4m3(from: *const u8) -> Vector =
-            from.cast::<[u8; 4]>().read().map(|bits| DType::F8E4M3.read(&[bits], 0).float());
-        fn write(to: *mut f32, x: Vector) = to.cast::<Vector>().write(x);
-        fn write_f16(to: *mut u16, x: Vector) = to.cast::<[f16; 4]>().write(x.map(f16::from_f32));
+            from.cast::<[u8; 4]>().read_unaligned().map(|bits| DType::F8E4M3.read(&[bits], 0).float());
+        fn write(to: *mut f32, x: Vector) = to.cast::<Vector>().write_unaligned(x);
+        fn write_f16(to: *mut u16, x: Vector) = to.cast::<[f16; 4]>().write_unaligned(x.map(f16::from_f32));
     }
 }

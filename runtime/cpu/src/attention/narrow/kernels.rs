@@ -3,6 +3,8 @@
 
 use std::ops::Range;
 
+use attnc_ir::DType;
+
 use super::lines::Lines;
 use crate::Level;
 use crate::attention::output::Totals;
@@ -14,7 +16,7 @@ use crate::simd::{MAX_LANES, Simd, math, vectorised};
 /// The rows that share one read of a key.
 const ROWS: usize = 4;
 /// The values that are weighed together, while they are in the first-level cache.
-const BATCH: usize = 32;
+const BATCH: usize = 16;
 
 /// One pass over a head's keys or values.
 pub(super) struct Pass<'a> {
@@ -41,6 +43,49 @@ macro_rules! blocked {
             }
         })))
     }};
+}
+
+/// Whether lines of `dtype` are read two vectors at a time, as the even elements and then the odd
+/// ones. For bf16 that takes half the instructions.
+#[inline(always)]
+fn unzips(dtype: DType) -> bool {
+    dtype == DType::Bf16
+}
+
+/// Puts a row into the order in which lines of `dtype` are read, or `back` from it.
+pub(super) fn reorder(level: Level, dtype: DType, back: bool, row: &mut [f32]) {
+    let (lanes, mut old) = (level.lanes(), [0.0; 2 * MAX_LANES]);
+    for new in row.chunks_exact_mut(2 * lanes).filter(|_| unzips(dtype)) {
+        old[..new.len()].copy_from_slice(new);
+        for natural in 0..new.len() {
+            let read = natural % 2 * lanes + natural / 2;
+            let (to, from) = if back {
+                (natural, read)
+            } else {
+                (read, natural)
+            };
+            new[to] = old[from];
+        }
+    }
+}
+
+/// `N` vectors of a line, in the order of [`reorder`].
+///
+/// # Safety
+/// `from` is valid for that many elements.
+#[inline(always)]
+unsafe fn read<S: Simd, T: Float, const N: usize>(simd: S, from: *const T) -> [S::Vector; N] {
+    let mut vectors = [simd.splat(0.0); N];
+    for (n, vector) in vectors.iter_mut().enumerate() {
+        // SAFETY: the caller's promise. A vector of f32 has the bytes of two vectors of bf16.
+        *vector = unsafe {
+            match unzips(T::DTYPE) && N.is_multiple_of(2) {
+                true => simd.halves(simd.read(from.add(n / 2 * 2 * S::LANES).cast()))[n % 2],
+                false => T::read(simd, from.add(n * S::LANES)),
+            }
+        };
+    }
+    vectors
 }
 
 /// Whether sixteen sums fit the registers.
@@ -84,21 +129,23 @@ impl Pass<'_> {
         scores: &mut [f32],
     ) {
         let (depth, pitch, zero) = (self.lines.depth(), self.pitch, simd.splat(0.0));
-        assert!(queries.len() == R * depth && size_of::<T>() == self.lines.dtype().bytes());
+        assert!(queries.len() == R * depth && T::DTYPE == self.lines.dtype());
         let groups = &self.lines.addresses().as_chunks::<C>().0[..self.lines.count().div_ceil(C)];
         for (group, lines) in groups.iter().enumerate() {
             self.ahead.advance(C * self.pace);
             let mut sums = [[zero; C]; R];
-            for at in (0..depth / S::LANES).map(|n| n * S::LANES) {
-                for key in 0..C {
-                    // SAFETY: a line and a row of queries each have `depth` elements.
-                    unsafe {
-                        let key_part = T::read(simd, lines[key].cast::<T>().add(at));
-                        for (row, sums) in sums.iter_mut().enumerate() {
-                            let query = simd.read(queries.as_ptr().add(row * depth).add(at));
-                            sums[key] = simd.mul_add(query, key_part, sums[key]);
-                        }
-                    }
+            let twos = if unzips(T::DTYPE) {
+                depth / S::LANES / 2 * 2
+            } else {
+                0
+            };
+            // SAFETY: a line and a row of queries each have `depth` elements.
+            unsafe {
+                for at in (0..twos / 2).map(|n| n * 2 * S::LANES) {
+                    dot_columns::<S, T, R, C, 2>(simd, lines, queries, at, &mut sums);
+                }
+                for at in (twos..depth / S::LANES).map(|n| n * S::LANES) {
+                    dot_columns::<S, T, R, C, 1>(simd, lines, queries, at, &mut sums);
                 }
             }
             for (n, four) in sums.as_flattened().as_chunks::<4>().0.iter().enumerate() {
@@ -123,9 +170,12 @@ impl Pass<'_> {
             let mut vector = 0;
             while vector < vectors {
                 let (at, keys) = (vector * S::LANES, first..count.min(first + BATCH));
-                vector += match vectors - vector >= C {
-                    true => self.add_columns::<S, T, R, C>(simd, weights, keys, at, pace, results),
-                    false => self.add_columns::<S, T, R, 1>(simd, weights, keys, at, pace, results),
+                vector += match vectors - vector {
+                    left if left >= C => {
+                        self.add_columns::<S, T, R, C>(simd, weights, keys, at, pace, results)
+                    }
+                    2.. => self.add_columns::<S, T, R, 2>(simd, weights, keys, at, pace, results),
+                    _ => self.add_columns::<S, T, R, 1>(simd, weights, keys, at, pace, results),
                 };
             }
         }
@@ -143,17 +193,16 @@ impl Pass<'_> {
         results: &mut [f32],
     ) -> usize {
         let depth = self.lines.depth();
-        assert!(at + C * S::LANES <= depth && size_of::<T>() == self.lines.dtype().bytes());
+        assert!(at + C * S::LANES <= depth && T::DTYPE == self.lines.dtype());
         let lines = &self.lines.addresses()[keys.clone()];
         let weights: [_; R] =
             std::array::from_fn(|row| &weights[row * self.pitch + keys.start..][..lines.len()]);
         self.ahead.advance(lines.len() * C * pace);
         let mut sums = [[simd.splat(0.0); C]; R];
         for (key, line) in lines.iter().enumerate() {
-            for column in 0..C {
-                // SAFETY: a line has `depth` elements, and these columns lie within that.
-                let value =
-                    unsafe { T::read(simd, line.cast::<T>().add(at).add(column * S::LANES)) };
+            // SAFETY: a line has `depth` elements, and these columns lie within that.
+            let values = unsafe { read::<S, T, C>(simd, line.cast::<T>().add(at)) };
+            for (column, value) in values.into_iter().enumerate() {
                 for (sums, weights) in sums.iter_mut().zip(weights) {
                     sums[column] = simd.mul_add(simd.splat(weights[key]), value, sums[column]);
                 }
@@ -166,6 +215,32 @@ impl Pass<'_> {
             }
         }
         C
+    }
+}
+
+/// Adds `N` vectors of the depth, from column `at`, to the sums.
+///
+/// # Safety
+/// Those columns lie within each line, and within each of the `R` rows of `queries`.
+#[inline(always)]
+unsafe fn dot_columns<S: Simd, T: Float, const R: usize, const C: usize, const N: usize>(
+    simd: S,
+    lines: &[*const u8; C],
+    queries: &[f32],
+    at: usize,
+    sums: &mut [[S::Vector; C]; R],
+) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        for n in 0..N {
+            for key in 0..C {
+                let part = read::<S, T, N>(simd, lines[key].cast::<T>().add(at))[n];
+                for (row, sums) in sums.iter_mut().enumerate() {
+                    let query = queries.as_ptr().add(row * (queries.len() / R)).add(at);
+                    sums[key] = simd.mul_add(simd.read(query.add(n * S::LANES)), part, sums[key]);
+                }
+            }
+        }
     }
 }
 

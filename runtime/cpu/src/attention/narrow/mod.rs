@@ -28,8 +28,8 @@ const MOST_ROWS: usize = 64;
 /// The keys in a tile are a power of two between these.
 const FEWEST_KEYS: usize = MAX_LANES;
 const MOST_KEYS: usize = 128;
-/// The bytes of a tile's keys, unless the fewest have more: the distance that it fetches ahead.
-const TILE_BYTES: usize = 64 * 1024;
+/// The most bytes in a tile's keys, which is the distance that it fetches ahead.
+const TILE_BYTES: usize = 128 * 1024;
 
 /// One worker's scratch.
 #[derive(Clone)]
@@ -64,6 +64,13 @@ impl Source {
         }
     }
 
+    /// Puts a row of queries or results into the order in which lines are read, or `back` from it.
+    fn reorder(&self, level: Level, operand: &Operand, back: bool, row: &mut [f32]) {
+        if self.staged.is_empty() {
+            kernels::reorder(level, operand.tensor.dtype, back, row);
+        }
+    }
+
     /// Calls `read` with the number and the lines of each of a task's heads.
     fn for_each_head(
         &mut self,
@@ -79,11 +86,10 @@ impl Source {
                 stored.point(operand, at);
                 read(head, &stored);
             } else {
-                let count: usize = at.runs().map(|run| run.1).sum();
                 stage::widened(level, operand, at, &mut self.staged, self.room);
                 read(
                     head,
-                    &Lines::staged(&self.staged[..count * self.room], self.room),
+                    &Lines::staged(&self.staged[..at.keys() * self.room], self.room),
                 );
             }
         }
@@ -104,7 +110,7 @@ impl Narrow {
         if !Narrow::takes(operands, rows) || k.axes.head < k.axes.row {
             return 1;
         }
-        let fitting = 2 * TILE_BYTES / (FEWEST_KEYS * k.row_bytes());
+        let fitting = TILE_BYTES / (FEWEST_KEYS * k.row_bytes());
         k.heads
             .div_ceil(k.heads.div_ceil(fitting.min(MOST_ROWS / rows.max(1))))
     }
@@ -148,6 +154,8 @@ impl Narrow {
                 operands.q.offset(place),
                 query,
             );
+            self.keys
+                .reorder(operands.context.level, &operands.k, false, query);
         }
         self.results[..count * self.values.room].fill(0.0);
         let totals = &mut [Totals::EMPTY; MOST_ROWS][..count];
@@ -184,6 +192,8 @@ impl Narrow {
 
         for (row, &totals) in totals.iter().enumerate() {
             let values = &mut self.results[row * self.values.room..][..operands.v.depth];
+            self.values
+                .reorder(operands.context.level, &operands.v, true, values);
             output.deliver(to, (task, &self.closures.rows, row), totals, values);
         }
         let all = task.keys.len().div_ceil(width) as u64;
