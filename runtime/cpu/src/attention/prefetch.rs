@@ -1,5 +1,7 @@
 //! Fetches the next keys or values while the present ones are multiplied.
 
+use std::ops::Range;
+
 use super::keys::Located;
 use super::operands::Operand;
 use crate::code::SIDE;
@@ -8,17 +10,21 @@ use crate::simd::{LINE, prefetch};
 /// A core reads memory much faster from several places at once than from one.
 const STREAMS: usize = 4;
 
+/// The bytes that each stream fetches at a time.
+const STEP: usize = 2 * LINE;
+
 /// The addresses that are still to be fetched.
 #[derive(Clone)]
 pub(super) struct Prefetcher {
-    /// Each one's first cache line, and how many it has. A stream takes a quarter of the list.
+    /// Each one's first cache line, and its bytes from there. A stream takes a quarter of the list.
     pieces: Box<[(usize, usize); SIDE]>,
     count: usize,
     /// The pieces that each stream has begun.
     begun: usize,
-    heads: [usize; STREAMS],
-    /// The lines that are left of the longest piece at hand.
-    left: usize,
+    /// The pieces at hand: their starts, the bytes that are done, and the longest one's length.
+    starts: [usize; STREAMS],
+    done: usize,
+    length: usize,
 }
 
 impl Default for Prefetcher {
@@ -27,21 +33,33 @@ impl Default for Prefetcher {
             pieces: Box::new([(0, 0); SIDE]),
             count: 0,
             begun: 0,
-            heads: [0; STREAMS],
-            left: 0,
+            starts: [0; STREAMS],
+            done: 0,
+            length: 0,
         }
     }
 }
 
 impl Prefetcher {
     pub fn clear(&mut self) {
-        (self.count, self.begun, self.left) = (0, 0, 0);
+        (self.count, self.begun, self.length) = (0, 0, 0);
     }
 
     /// Adds a tile's rows, for `heads` heads.
     pub fn add(&mut self, operand: &Operand, at: &Located, heads: usize) {
+        if operand.span(heads) <= 2 * heads * operand.depth {
+            self.add_columns(operand, at, 0..operand.span(heads));
+        } else {
+            for end in (1..=heads).map(|heads| operand.span(heads)) {
+                self.add_columns(operand, at, end - operand.depth..end);
+            }
+        }
+    }
+
+    /// Adds these elements from the start of each row.
+    fn add_columns(&mut self, operand: &Operand, at: &Located, columns: Range<usize>) {
         let bytes = operand.tensor.dtype.bytes();
-        let (length, step) = (operand.span(heads) * bytes, operand.row_step() * bytes);
+        let (length, step) = (columns.len() * bytes, operand.row_step() * bytes);
         let together = if step == length {
             at.keys().div_ceil(STREAMS)
         } else {
@@ -49,11 +67,16 @@ impl Prefetcher {
         };
         for (place, rows) in at.runs() {
             let Some(place) = place else { continue };
-            let (first, mut row) = (operand.tensor.address(operand.offset(place)), 0);
+            let (first, mut row) = (
+                operand
+                    .tensor
+                    .address(operand.offset(place) + columns.start),
+                0,
+            );
             while row < rows && self.count < SIDE {
                 let start = first + row * step;
                 let end = start + together.min(rows - row) * length;
-                self.pieces[self.count] = (start, end.div_ceil(LINE) - start / LINE);
+                self.pieces[self.count] = (start / LINE * LINE, end - start / LINE * LINE);
                 (self.count, row) = (self.count + 1, row + together);
             }
         }
@@ -62,15 +85,15 @@ impl Prefetcher {
     /// Fetches about so many more bytes.
     #[inline(always)]
     pub fn advance(&mut self, bytes: usize) {
-        for _ in 0..bytes.div_ceil(STREAMS * LINE) {
-            if self.left == 0 && !self.begin() {
+        for _ in 0..bytes.div_ceil(STREAMS * STEP) {
+            if self.done >= self.length && !self.begin() {
                 return;
             }
-            self.left -= 1;
-            for head in &mut self.heads {
-                prefetch(*head);
-                *head = head.wrapping_add(LINE);
+            for start in self.starts.map(|start| start.wrapping_add(self.done)) {
+                prefetch(start);
+                prefetch(start.wrapping_add(LINE));
             }
+            self.done += STEP;
         }
     }
 
@@ -80,10 +103,10 @@ impl Prefetcher {
         if self.begun == share {
             return false;
         }
-        for (stream, head) in self.heads.iter_mut().enumerate() {
-            let (start, lines) =
-                self.pieces[(stream * share + self.begun).min(self.count - 1) % SIDE];
-            (*head, self.left) = (start, self.left.max(lines));
+        (self.done, self.length) = (0, 0);
+        for (stream, start) in self.starts.iter_mut().enumerate() {
+            let piece = self.pieces[(stream * share + self.begun).min(self.count - 1) % SIDE];
+            (*start, self.length) = (piece.0, self.length.max(piece.1));
         }
         self.begun += 1;
         true

@@ -51,7 +51,7 @@ pub(crate) fn weight<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
     let (whole, rest) = split(simd, x, LOG2_E);
     let digits = simd.mul_add(polynomial(simd, SHORT, rest), rest, simd.splat(1.0));
     let power = simd.mul(digits, simd.low_bits_as_exponent(whole));
-    simd.select(simd.less(x, simd.splat(-69.0)), simd.splat(0.0), power)
+    simd.unless(simd.less(x, simd.splat(-69.0)), power)
 }
 
 /// `2^(x * factor)`. It scales in two steps, to overflow and underflow as a float does.

@@ -110,6 +110,12 @@ pub(crate) trait Simd: Copy + Send + Sync {
         }
     }
 
+    /// Zero where the mask holds.
+    #[inline(always)]
+    fn unless(self, mask: Self::Mask, x: Self::Vector) -> Self::Vector {
+        self.select(mask, self.splat(0.0), x)
+    }
+
     /// The first lanes of a slice.
     #[inline(always)]
     fn load(self, from: &[f32]) -> Self::Vector {
