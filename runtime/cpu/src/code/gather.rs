@@ -24,13 +24,22 @@ impl Default for Index<'_> {
 /// Stands for the offset of an element that is out of range. Adding offsets leaves it negative.
 const NOWHERE: i64 = i64::MIN;
 
-/// Elements of a rectangle, from `at`, that are adjacent in the tensor too, or all out of range.
-#[derive(Clone, Copy)]
+/// Neighbours in a row whose offsets follow each other from `first`, or are all negative.
+#[derive(Clone, Copy, Default)]
 struct Run {
-    at: usize,
     length: usize,
-    offset: Option<usize>,
+    first: i64,
 }
+
+/// The offsets of a row's elements from the row's own.
+#[derive(Clone, Copy)]
+enum Columns<'a> {
+    Runs(&'a [Run]),
+    Scattered(&'a [i64]),
+}
+
+/// With more runs than this, a row goes element by element.
+const MOST_RUNS: usize = 6;
 
 /// The offsets of a rectangle's elements, as a part for each row and a part for each column.
 struct Offsets<'a> {
@@ -68,21 +77,68 @@ impl<'a> Offsets<'a> {
 
     /// Calls `visit` with each row's number, its offset, and its columns' offsets from that.
     #[inline(always)]
-    fn for_each_row(&self, mut visit: impl FnMut(usize, i64, &[i64])) {
+    fn for_each_row(&self, guard: Option<&[u8]>, mut visit: impl FnMut(usize, i64, Columns)) {
         let Extent { outer, inner } = self.extent;
-        let mut own = [0; SIDE];
-        for row in 0..outer {
-            let mut columns = &self.columns[..inner];
-            if self.indices.iter().any(|index| index.0 == Shape::Full) {
-                own[..inner].copy_from_slice(columns);
-                for (axis, &Index(shape, values)) in self.indices.iter().enumerate() {
-                    if shape == Shape::Full {
-                        advance(self.tensor, axis, &values[row * inner..], &mut own[..inner]);
-                    }
-                }
-                columns = &own[..inner];
+        let (shared, mut runs) = (&self.columns[..inner], [Run::default(); MOST_RUNS]);
+        let alike = guard.is_none() && self.indices.iter().all(|index| index.0 != Shape::Full);
+        if alike {
+            let columns = Columns::of(shared, &mut runs);
+            for row in 0..outer {
+                visit(row, self.rows[row], columns);
             }
-            visit(row, self.rows[row], columns);
+            return;
+        }
+        let own = &mut [0; SIDE][..inner];
+        for row in 0..outer {
+            own.copy_from_slice(shared);
+            for (axis, &Index(shape, values)) in self.indices.iter().enumerate() {
+                if shape == Shape::Full {
+                    advance(self.tensor, axis, &values[row * inner..], own);
+                }
+            }
+            for (column, &keep) in own
+                .iter_mut()
+                .zip(guard.map_or(&[][..], |g| &g[row * inner..]))
+            {
+                *column = if keep != 0 { *column } else { NOWHERE };
+            }
+            visit(row, self.rows[row], Columns::of(own, &mut runs));
+        }
+    }
+}
+
+impl<'a> Columns<'a> {
+    #[inline(always)]
+    fn of(offsets: &'a [i64], runs: &'a mut [Run]) -> Columns<'a> {
+        let (mut rest, mut count) = (offsets, 0);
+        while let Some(&first) = rest.first() {
+            let follows = |&(n, &x): &(i64, &i64)| if first < 0 { x < 0 } else { x == first + n };
+            let length = (0..).zip(rest).take_while(follows).count();
+            let Some(run) = runs.get_mut(count) else {
+                return Columns::Scattered(offsets);
+            };
+            (*run, rest, count) = (Run { length, first }, &rest[length..], count + 1);
+        }
+        Columns::Runs(&runs[..count])
+    }
+
+    /// Visits runs: each one's first column, its length, and its offset if it is in range.
+    #[inline(always)]
+    fn for_each(self, row: i64, mut visit: impl FnMut(usize, usize, Option<usize>)) {
+        let offset = |column: i64| (row >= 0 && column >= 0).then(|| (row + column) as usize);
+        match self {
+            Columns::Runs(runs) => {
+                let mut at = 0;
+                for run in runs {
+                    visit(at, run.length, offset(run.first));
+                    at += run.length;
+                }
+            }
+            Columns::Scattered(columns) => {
+                for (at, &column) in columns.iter().enumerate() {
+                    visit(at, 1, offset(column));
+                }
+            }
         }
     }
 }
@@ -106,40 +162,6 @@ fn advance<'a>(
     }
 }
 
-/// The run of a row that starts at column `at`.
-#[inline(always)]
-fn run_from(row: i64, columns: &[i64], at: usize) -> Run {
-    const BLOCK: usize = 16;
-    let (rest, first) = (&columns[at..], columns[at]);
-    if row < 0 || first < 0 {
-        let length = rest.iter().take_while(|&&c| row < 0 || c < 0).count();
-        return Run {
-            at,
-            length,
-            offset: None,
-        };
-    }
-    let mut length = 1;
-    if rest.get(1) == Some(&(first + 1)) {
-        length = 0;
-        for block in rest.as_chunks::<BLOCK>().0 {
-            let start = first + length as i64;
-            if (0..BLOCK).fold(0, |all, n| all | block[n] ^ start.wrapping_add(n as i64)) != 0 {
-                break;
-            }
-            length += BLOCK;
-        }
-        while rest.get(length) == Some(&(first + length as i64)) {
-            length += 1;
-        }
-    }
-    Run {
-        at,
-        length,
-        offset: Some((row + first) as usize),
-    }
-}
-
 /// Fills the register that `to` starts with. What is out of range reads as zero.
 pub(super) fn load(level: Level, tensor: &Strided, at: &[Index], extent: Extent, to: &mut [u8]) {
     with_simd!(level, simd => vectorised!(simd, {
@@ -157,60 +179,61 @@ pub(super) fn load(level: Level, tensor: &Strided, at: &[Index], extent: Extent,
 
 #[inline(always)]
 fn load_as<T: Pod, R: Pod>(offsets: &Offsets, to: &mut [R], convert: impl Fn(T) -> R) {
-    let mut spare = [T::zeroed(); SIDE];
-    offsets.for_each_row(
+    load_by(
+        offsets,
+        to,
         #[inline(always)]
-        |row, start, columns| {
-            let stored = fetch(offsets.tensor, start, columns, &mut spare);
-            for (to, &x) in to[row * columns.len()..].iter_mut().zip(stored) {
-                *to = convert(x);
-            }
+        |from: &[T], to| {
+            to.iter_mut()
+                .zip(from)
+                .for_each(|(to, &x)| *to = convert(x));
         },
     );
 }
 
 #[inline(always)]
 fn load_floats<S: Simd, T: Float>(simd: S, offsets: &Offsets, to: &mut [f32]) {
-    let mut spare = [T::zeroed(); SIDE];
-    offsets.for_each_row(
+    load_by(
+        offsets,
+        to,
         #[inline(always)]
-        |row, start, columns| {
-            let stored = fetch(offsets.tensor, start, columns, &mut spare);
-            T::widen(
-                simd,
-                stored,
-                &mut to[row * columns.len()..][..columns.len()],
-            );
-        },
+        |from, to| T::widen(simd, from, to),
     );
 }
 
-/// One row's elements as they are stored: in place if they are adjacent.
+/// Converts each row from where it is if its elements are adjacent, and else from a copy.
 #[inline(always)]
-fn fetch<'a, T: Pod>(
-    tensor: &'a Strided,
-    row: i64,
-    columns: &[i64],
-    spare: &'a mut [T],
-) -> &'a [T] {
-    let (spare, mut at) = (&mut spare[..columns.len()], 0);
-    while at < columns.len() {
-        let Run { length, offset, .. } = run_from(row, columns, at);
-        match offset {
-            Some(offset) if length == columns.len() => return tensor.elements(offset, length),
-            Some(_) if length < 4 => break,
-            Some(offset) => spare[at..][..length].copy_from_slice(tensor.elements(offset, length)),
-            None => spare[at..][..length].fill(T::zeroed()),
-        }
-        at += length;
-    }
-    for (to, &column) in spare.iter_mut().zip(columns).skip(at) {
-        *to = match column {
-            0.. => tensor.elements((row + column) as usize, 1)[0],
-            _ => T::zeroed(),
-        };
-    }
-    spare
+fn load_by<T: Pod, R>(offsets: &Offsets, to: &mut [R], convert: impl Fn(&[T], &mut [R])) {
+    let (tensor, inner) = (offsets.tensor, offsets.extent.inner);
+    let copy = &mut [T::zeroed(); SIDE][..inner];
+    offsets.for_each_row(
+        None,
+        #[inline(always)]
+        |row, start, columns| {
+            let stored = match columns {
+                Columns::Runs(
+                    &[
+                        Run {
+                            first: first @ 0.., ..
+                        },
+                    ],
+                ) if start >= 0 => tensor.elements((start + first) as usize, inner),
+                _ => {
+                    columns.for_each(
+                        start,
+                        #[inline(always)]
+                        |at, length, offset| match offset {
+                            Some(offset) => copy[at..][..length]
+                                .copy_from_slice(tensor.elements(offset, length)),
+                            None => copy[at..][..length].fill(T::zeroed()),
+                        },
+                    );
+                    &*copy
+                }
+            };
+            convert(stored, &mut to[row * inner..][..inner]);
+        },
+    );
 }
 
 /// Writes the elements of a full register that `guard` keeps and that are in range, in order.
@@ -221,25 +244,13 @@ pub(crate) fn store(
     extent: Extent,
     values: Values,
 ) {
-    let mut kept = [0; SIDE];
-    Offsets::new(tensor, at, extent).for_each_row(|row, start, columns| {
-        let (first, mut columns) = (row * extent.inner, columns);
-        if let Some(guard) = guard.map(|guard| &guard[first..][..extent.inner])
-            && guard.contains(&0)
-        {
-            for (kept, (&column, &keep)) in kept.iter_mut().zip(columns.iter().zip(guard)) {
-                *kept = if keep != 0 { column } else { NOWHERE };
-            }
-            columns = &kept[..extent.inner];
-        }
-        let mut next = 0;
-        while next < extent.inner {
-            let Run { at, length, offset } = run_from(start, columns, next);
+    let guard = guard.filter(|guard| guard.contains(&0));
+    Offsets::new(tensor, at, extent).for_each_row(guard, |row, start, columns| {
+        columns.for_each(start, |column, length, offset| {
             if let Some(offset) = offset {
-                values.write(level, first + at, length, tensor, offset);
+                values.write(level, row * extent.inner + column, length, tensor, offset);
             }
-            next += length;
-        }
+        });
     });
 }
 

@@ -10,7 +10,7 @@ use std::ops::Range;
 
 use attnc_ir::{Attention, DType, Program};
 
-use self::product::{Finish, Product};
+use self::product::{Kind, Product};
 use super::closures::{Closures, Kept, Reach, Tile};
 use super::keys::{Located, Locator};
 use super::operands::Operands;
@@ -234,10 +234,11 @@ impl Wide {
         let scores = &mut self.scores[..tile.keys.len() * width];
         let product = Product {
             left: &self.keys[first * k_pitch..],
-            line_pitch: k_pitch,
-            step_pitch: 1,
+            pitch: k_pitch,
             right: &self.queries[strip * padded(self.q_lines) * width..][..self.q_lines * width],
-            finish: Finish::Scale(operands.scale),
+            kind: Kind::Scores {
+                scale: operands.scale,
+            },
         };
         product.run(level, self.pairs, &mut self.ahead, scores);
 
@@ -261,10 +262,9 @@ impl Wide {
         }
         let product = Product {
             left: &self.values[first * v_pitch..],
-            line_pitch: 1,
-            step_pitch: v_pitch,
+            pitch: v_pitch,
             right: weights,
-            finish: Finish::Decay(&decay),
+            kind: Kind::Values { decay: &decay },
         };
         let results = &mut self.results[strip * padded(self.out_lines) * width..];
         product.run(

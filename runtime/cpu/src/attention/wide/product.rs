@@ -9,25 +9,23 @@ use crate::simd::{Simd, vectorised};
 /// The bytes that are prefetched for each block of lines.
 const FETCHED: usize = 512;
 
-/// `result[line] = sum(left[line, step] * right[step])`, where a line of `right` or of the result
+/// Each line of the result is a weighted sum of the lines of `right`, one for each *step*. A line
 /// is a strip of two vectors.
 #[derive(Clone, Copy)]
 pub(super) struct Product<'a> {
+    /// The weights, in rows that are `pitch` apart.
     pub left: &'a [f32],
-    /// The distances in `left` between lines and between steps.
-    pub line_pitch: usize,
-    pub step_pitch: usize,
+    pub pitch: usize,
     pub right: &'a [f32],
-    pub finish: Finish<'a>,
+    pub kind: Kind<'a>,
 }
 
-/// What becomes of a sum.
 #[derive(Clone, Copy)]
-pub(super) enum Finish<'a> {
-    /// It is multiplied by this and stored.
-    Scale(f32),
-    /// It is added to the result, each line of which is first multiplied by this strip.
-    Decay(&'a [f32]),
+pub(super) enum Kind<'a> {
+    /// `left` has a row for each line. The sums are multiplied by `scale` and stored.
+    Scores { scale: f32 },
+    /// `left` has a row for each step. The sums are added to the result times this line.
+    Values { decay: &'a [f32] },
 }
 
 impl Product<'_> {
@@ -66,83 +64,122 @@ impl Product<'_> {
         ahead: &mut Prefetcher,
         result: &mut [f32],
     ) {
-        let (width, mut line) = (2 * S::LANES, 0);
-        let lines = result.len() / width;
-        while line < lines {
-            let result = &mut result[line * width..];
-            ahead.advance(FETCHED);
-            // Under four lines, the sums would wait for each other.
-            line += match lines - line {
-                8 | 12.. if S::REGISTERS > 16 => {
-                    self.block::<S, 8>(simd, multiply_add, line, result)
-                }
-                6 | 10.. => self.block::<S, 6>(simd, multiply_add, line, result),
-                4.. => self.block::<S, 4>(simd, multiply_add, line, result),
-                _ => self.block::<S, 2>(simd, multiply_add, line, result),
-            };
+        // Each kind gets loops of its own, in which one pitch is a constant.
+        match self.kind {
+            Kind::Scores { scale } => {
+                let scale = simd.splat(scale);
+                self.lines(
+                    simd,
+                    (self.pitch, 1),
+                    multiply_add,
+                    #[inline(always)]
+                    |_, _, sum| simd.mul(sum, scale),
+                    ahead,
+                    result,
+                );
+            }
+            Kind::Values { decay } => {
+                let decay = [simd.load(decay), simd.load(&decay[S::LANES..])];
+                self.lines(
+                    simd,
+                    (1, self.pitch),
+                    multiply_add,
+                    #[inline(always)]
+                    |half, old, sum| simd.mul_add(old, decay[half], sum),
+                    ahead,
+                    result,
+                );
+            }
         }
     }
 
     #[inline(always)]
-    fn block<S: Simd, const LINES: usize>(
+    fn lines<S: Simd>(
         self,
         simd: S,
-        multiply_add: impl Fn(S::Vector, S::Vector, S::Vector) -> S::Vector,
-        first: usize,
+        pitches: (usize, usize),
+        multiply_add: impl Fn(S::Vector, S::Vector, S::Vector) -> S::Vector + Copy,
+        finish: impl Fn(usize, S::Vector, S::Vector) -> S::Vector,
+        ahead: &mut Prefetcher,
         result: &mut [f32],
-    ) -> usize {
-        let width = 2 * S::LANES;
-        let steps = self.right.len() / width;
-        let reach = (LINES - 1) * self.line_pitch + (steps - 1) * self.step_pitch;
-        let mut left = self.left[first * self.line_pitch..][..=reach].as_ptr();
-        let mut sums = [[simd.splat(0.0); 2]; LINES];
-        for right in self.right.chunks_exact(width) {
-            let right = [simd.load(right), simd.load(&right[S::LANES..])];
-            for (line, sums) in sums.iter_mut().enumerate() {
-                // SAFETY: the slice was cut to hold the last line's last step.
-                let factor = simd.splat(unsafe { *left.add(line.unchecked_mul(self.line_pitch)) });
-                sums[0] = multiply_add(factor, right[0], sums[0]);
-                sums[1] = multiply_add(factor, right[1], sums[1]);
-            }
-            left = left.wrapping_add(self.step_pitch);
-        }
-        let result = &mut result[..LINES * width];
-        for half in 0..2 {
-            match self.finish {
-                Finish::Scale(scale) => {
-                    for (line, sums) in sums.iter().enumerate() {
-                        let to = &mut result[line * width + half * S::LANES..];
-                        simd.store(to, simd.mul(sums[half], simd.splat(scale)));
-                    }
+    ) {
+        let (width, mut line) = (2 * S::LANES, 0);
+        macro_rules! block {
+            ($lines:literal) => {{
+                let left = &self.left[line * pitches.0..];
+                let sums = sums::<S, $lines>(simd, multiply_add, left, pitches, self.right);
+                let places = &mut result[line * width..][..$lines * width];
+                for (n, &sum) in sums.as_flattened().iter().enumerate() {
+                    let place = &mut places[n * S::LANES..];
+                    simd.store(place, finish(n % 2, simd.load(place), sum));
                 }
-                Finish::Decay(decay) => {
-                    let decay = simd.load(&decay[half * S::LANES..]);
-                    for (line, sums) in sums.iter().enumerate() {
-                        let to = &mut result[line * width + half * S::LANES..];
-                        simd.store(to, simd.mul_add(simd.load(to), decay, sums[half]));
-                    }
-                }
-            }
+                $lines
+            }};
         }
-        LINES
+        while line < result.len() / width {
+            ahead.advance(FETCHED);
+            // Under four lines, the sums would wait for each other.
+            line += match result.len() / width - line {
+                8 | 12.. if S::REGISTERS > 16 => block!(8),
+                6 | 10.. => block!(6),
+                4.. => block!(4),
+                _ => block!(2),
+            };
+        }
     }
 
     /// What the instruction for pairs gives, so that any processor can test the code around it.
     fn emulate(self, width: usize, result: &mut [f32]) {
         let halves = |x: f32| [x.to_bits() << 16, x.to_bits() & !0xffff].map(f32::from_bits);
+        let (line_pitch, step_pitch) = match self.kind {
+            Kind::Scores { .. } => (self.pitch, 1),
+            Kind::Values { .. } => (1, self.pitch),
+        };
         for (n, result) in result.iter_mut().enumerate() {
-            let (left, mut sum) = (&self.left[n / width * self.line_pitch..], 0.0);
+            let (left, mut sum) = (&self.left[n / width * line_pitch..], 0.0);
             for (step, right) in self.right.chunks_exact(width).enumerate() {
-                let (a, b) = (
-                    halves(left[step * self.step_pitch]),
-                    halves(right[n % width]),
-                );
+                let (a, b) = (halves(left[step * step_pitch]), halves(right[n % width]));
                 sum += a[1] * b[1] + a[0] * b[0];
             }
-            *result = match self.finish {
-                Finish::Scale(scale) => sum * scale,
-                Finish::Decay(decay) => *result * decay[n % width] + sum,
+            *result = match self.kind {
+                Kind::Scores { scale } => sum * scale,
+                Kind::Values { decay } => *result * decay[n % width] + sum,
             };
         }
     }
+}
+
+/// The sums of a few lines, which stay in registers.
+#[inline(always)]
+fn sums<S: Simd, const LINES: usize>(
+    simd: S,
+    multiply_add: impl Fn(S::Vector, S::Vector, S::Vector) -> S::Vector,
+    left: &[f32],
+    (line_pitch, step_pitch): (usize, usize),
+    right: &[f32],
+) -> [[S::Vector; 2]; LINES] {
+    let width = 2 * S::LANES;
+    let reach = (LINES - 1) * line_pitch + (right.len() / width - 1) * step_pitch;
+    let (mut left, mut sums) = (left[..=reach].as_ptr(), [[simd.splat(0.0); 2]; LINES]);
+    macro_rules! step {
+        ($right:expr) => {
+            let right = [simd.load($right), simd.load(&$right[S::LANES..])];
+            for (line, sums) in sums.iter_mut().enumerate() {
+                // SAFETY: the slice was cut to hold the last line's last step.
+                let factor = simd.splat(unsafe { *left.add(line.unchecked_mul(line_pitch)) });
+                sums[0] = multiply_add(factor, right[0], sums[0]);
+                sums[1] = multiply_add(factor, right[1], sums[1]);
+            }
+            left = left.wrapping_add(step_pitch);
+        };
+    }
+    let mut twos = right.chunks_exact(2 * width);
+    for two in &mut twos {
+        step!(two);
+        step!(&two[width..]);
+    }
+    for last in twos.remainder().chunks_exact(width).take(1) {
+        step!(last);
+    }
+    sums
 }
