@@ -7,6 +7,7 @@ use super::Simd;
 /// Adding it rounds a small float to an integer, and leaves that as an exponent in the low bits.
 const ROUNDER: f32 = 1.5 * (1 << 23) as f32 + 127.0;
 /// `(2^f - 1) / f` from -1/2 to 1/2, highest power first. It gives `2^f` within 1e-7.
+#[allow(clippy::approx_constant)]
 const SHORT: [f32; 5] = [0.0013264727, 0.009671513, 0.055507336, 0.24022242, 0.693147];
 /// The same, and itself within 1e-7.
 const LONG: [f32; 6] = [
