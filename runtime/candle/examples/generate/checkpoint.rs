@@ -1,13 +1,14 @@
 //! A Llama checkpoint, from a folder or from the model hub.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use candle_core::{DType, Device};
 use candle_nn::VarBuilder;
 use candle_transformers::models::llama::{Config, LlamaConfig, LlamaEosToks};
-use hf_hub::api::sync::ApiBuilder;
 use tokenizers::Tokenizer;
+
+use crate::hub::file;
 
 pub struct Checkpoint {
     pub config: Config,
@@ -67,24 +68,4 @@ fn read_config(path: &Path) -> Result<Config> {
     let config = serde_json::from_value::<LlamaConfig>(json)?.into_config(false);
     ensure!(config.num_attention_heads > 0, "it has no attention heads");
     Ok(config)
-}
-
-/// The hub's client shows a progress bar, and keeps what it has downloaded.
-fn file(model: &str, name: &str) -> Result<PathBuf> {
-    let folder = Path::new(model);
-    if folder.is_dir() {
-        let path = folder.join(name);
-        ensure!(path.is_file(), "the folder `{model}` has no {name}");
-        return Ok(path);
-    }
-    let parts: Vec<_> = model.split('/').collect();
-    let is_name = |part: &&str| part.starts_with(char::is_alphanumeric);
-    ensure!(
-        parts.len() == 2 && parts.iter().all(is_name),
-        "`{model}` is neither a folder nor a model's name, such as `owner/model`"
-    );
-    let hub = ApiBuilder::from_env().with_progress(true).build()?;
-    hub.model(model.into()).get(name).map_err(|error| {
-        anyhow!("`{model}` is not a folder, and the model hub did not give its {name}: {error}")
-    })
 }

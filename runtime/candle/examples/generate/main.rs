@@ -3,6 +3,7 @@
 mod batch;
 mod checkpoint;
 mod compare;
+mod hub;
 mod model;
 
 use std::collections::HashMap;
