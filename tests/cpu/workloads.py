@@ -127,6 +127,16 @@ def paged(
     return Workload(source, inputs, calls, packed=True)
 
 
+def unpaged(dtype: str, batch: int, heads: tuple[int, int], keys: int, depth: int) -> Workload:
+    """Decoding from a dense cache whose axes are in the order of a page's."""
+    call = Call(*operands(dtype, batch, heads, (1, keys), depth))
+    rows, cache = f"{dtype}[B, 1, {heads[0]}, {depth}]", f"{dtype}[B, N, {heads[1]}, {depth}]"
+    source = f"""program main(in q: {rows}, in k: {cache}, in v: {cache}, out o: {rows}) {{
+    o = attention(q, k, v, layout = bshd);
+}}"""
+    return Workload(source, {name: getattr(call, name).transpose(1, 2) for name in "qkv"}, [call])
+
+
 def long(source: str, mask: Mask, table: tuple[str, torch.Tensor] | None = None) -> Workload:
     return dense("f32", 1, (8, 8), (4096, 4096), 64, (f"|i, j| {source}", mask), table=table)
 
@@ -155,8 +165,10 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "documents": documents,
     "blocks": blocks,
     "decode": lambda: dense("f32", 32, (9, 3), (1, 2048), 64),
+    "bshd-decode": lambda: unpaged("f32", 32, (9, 3), 2048, 64),
     "paged-decode": lambda: paged("f32", (9, 3), 64, [(32, 1, 2048)]),
     "decode-bf16": lambda: dense("bf16", 4, (32, 8), (1, 8192), 128),
+    "bshd-decode-bf16": lambda: unpaged("bf16", 4, (32, 8), 8192, 128),
     "paged-decode-bf16": lambda: paged("bf16", (32, 8), 128, [(4, 1, 8192)]),
     "mixed-bf16": lambda: paged("bf16", (32, 8), 128, MIXED),
 }
