@@ -56,7 +56,11 @@ impl Plan {
                 "`workers` is {workers}, but a plan on this pool takes from 1 to {most}"
             )));
         }
-        let binder = Binder::new(program, 0, options)?;
+        let options = Options {
+            on_cpu: true,
+            ..options.clone()
+        };
+        let binder = Binder::new(program, 0, &options)?;
         let parameters = binder.compiled().program.parameters();
         Ok(Plan {
             engine: Engine::new(binder.compiled(), workers, level),

@@ -9,6 +9,8 @@ pub struct Options {
     pub(crate) splits: u32,
     pub(crate) max_buffer: Option<u64>,
     pub(crate) max_memory: Option<u64>,
+    /// Whether the budgets leave out the temporaries that only a GPU needs.
+    pub(crate) on_cpu: bool,
     pub(crate) checked: bool,
 }
 

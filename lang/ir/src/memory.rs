@@ -3,7 +3,7 @@
 use cranelift_entity::SecondaryMap;
 use serde::{Deserialize, Serialize};
 
-use crate::{Program, Tensor, TensorKind, Value};
+use crate::{Op, Program, Tensor, TensorKind, Value};
 
 /// The workspace, the table buffer and everything in them start on a multiple of this.
 pub const ALIGNMENT: u64 = 256;
@@ -32,6 +32,17 @@ pub struct Placement {
 pub struct TooLarge(pub Tensor);
 
 impl MemoryPlan {
+    /// The plan less the temporaries that no operation writes, which serve only a GPU's kernels.
+    pub fn for_cpu(&self, program: &Program) -> MemoryPlan {
+        let targets = program.ops.iter().flat_map(Op::targets);
+        let written: Vec<_> = targets.map(|target| program.storage(target)).collect();
+        let mut slots = self.slots.clone();
+        for slot in &mut slots {
+            slot.retain(|tensor| written.contains(tensor));
+        }
+        MemoryPlan { slots }
+    }
+
     /// Lays both buffers out. `extent` gives the value, or an upper bound, of a dimension.
     pub fn place(
         &self,

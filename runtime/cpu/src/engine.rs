@@ -41,7 +41,7 @@ pub struct Tiles {
 
 /// A program's bytecode, workspace and scratch.
 pub struct Engine {
-    compiled: Compiled,
+    program: Program,
     level: Level,
     memory: Memory,
     evaluator: Evaluator,
@@ -60,9 +60,9 @@ impl Engine {
         let program = &compiled.program;
         let steps = (program.ops.iter()).map(|op| Step::new(program, op, workers, level));
         Engine {
-            compiled: compiled.clone(),
+            program: program.clone(),
             level,
-            memory: Memory::new(program),
+            memory: Memory::new(compiled),
             evaluator: Evaluator::default(),
             steps: steps.collect(),
         }
@@ -71,7 +71,7 @@ impl Engine {
     /// Sets the run-time sizes and the key split (0 lets the shapes decide), and unbinds every
     /// parameter.
     pub fn resize(&mut self, sizes: &[i64], splits: u32) -> Result<(), Error> {
-        (self.memory).resize(&self.compiled, sizes, &mut self.evaluator)?;
+        (self.memory).resize(&self.program, sizes, &mut self.evaluator)?;
         for step in &mut self.steps {
             if let Step::Attention(attender) = step {
                 attender.splits = splits as usize;
@@ -93,7 +93,7 @@ impl Engine {
     /// and is used by nobody else, and nobody writes the rest.
     #[allow(unsafe_code)]
     pub unsafe fn run(&mut self, index: usize, team: &dyn Team) -> Result<Option<Tiles>, Error> {
-        let (program, memory) = (&self.compiled.program, &self.memory);
+        let (program, memory) = (&self.program, &self.memory);
         let context = Context {
             program,
             memory,

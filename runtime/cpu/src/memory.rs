@@ -1,7 +1,7 @@
 //! Every tensor of a program, at the sizes of a run.
 
-use attnc_ir::{Compiled, Evaluator, Inputs, MAX_RANK, Program, Scalar, SizesOnly, Tensor};
-use attnc_ir::{TensorKind, Var};
+use attnc_ir::{Compiled, Evaluator, Inputs, MAX_RANK, MemoryPlan, Program, Scalar, SizesOnly};
+use attnc_ir::{Tensor, TensorKind, Var};
 
 use crate::Error;
 use crate::buffer::Buffer;
@@ -9,6 +9,7 @@ use crate::tensor::Strided;
 
 /// The parameters' bindings, the workspace and the tables.
 pub(crate) struct Memory {
+    plan: MemoryPlan,
     sizes: Vec<i64>,
     tensors: Vec<Strided>,
     workspace: Buffer,
@@ -16,12 +17,14 @@ pub(crate) struct Memory {
 }
 
 impl Memory {
-    pub fn new(program: &Program) -> Memory {
+    pub fn new(compiled: &Compiled) -> Memory {
+        let program = &compiled.program;
         let bytes = program.table_buffer();
         let mut tables = Buffer::new(bytes.len().div_ceil(4));
         tables.bytes_mut()[..bytes.len()].copy_from_slice(&bytes);
         let unbound = (program.tensors.values()).map(|info| Strided::unbound(info.dtype, []));
         Memory {
+            plan: compiled.memory.for_cpu(program),
             sizes: vec![0; program.sizes.len()],
             tensors: unbound.collect(),
             workspace: Buffer::default(),
@@ -32,22 +35,21 @@ impl Memory {
     /// Gives every tensor its shape, and all but parameters and views their place.
     pub fn resize(
         &mut self,
-        compiled: &Compiled,
+        program: &Program,
         sizes: &[i64],
         evaluator: &mut Evaluator,
     ) -> Result<(), Error> {
-        let program = &compiled.program;
         self.sizes.copy_from_slice(sizes);
         evaluator.forget();
         let mut extent = |value| evaluator.int(program, &SizesOnly(sizes), value);
-        let placement = compiled.memory.place(program, &mut extent);
+        let placement = self.plan.place(program, &mut extent);
         let placement = placement.map_err(|_| Error::OutOfMemory(u64::MAX))?;
         self.workspace.reserve_bytes(placement.workspace_bytes)?;
         let workspace = self.workspace.bytes_mut().as_mut_ptr();
         let tables = self.tables.bytes_mut().as_mut_ptr();
         for ((tensor, info), strided) in program.tensors.iter().zip(&mut self.tensors) {
             *strided = Strided::unbound(info.dtype, info.shape.iter().map(|&n| extent(n)));
-            let placed = || compiled.memory.slots.iter().any(|s| s.contains(&tensor));
+            let placed = || self.plan.slots.iter().any(|s| s.contains(&tensor));
             let buffer = match info.kind {
                 TensorKind::Temporary if placed() => workspace,
                 TensorKind::Table(_) => tables,

@@ -165,13 +165,17 @@ impl Shapes {
             ))
         };
         let mut extent = |value| evaluator.int(program, &self, value);
-        let placement = compiled
-            .memory
-            .place(program, &mut extent)
-            .map_err(too_large)?;
+        let on_cpu = options.on_cpu.then(|| compiled.memory.for_cpu(program));
+        let memory = on_cpu.as_ref().unwrap_or(&compiled.memory);
+        let placement = memory.place(program, &mut extent).map_err(too_large)?;
         let mut peak = placement.workspace_bytes + placement.table_bytes;
         for (tensor, info) in &program.tensors {
-            if matches!(info.kind, TensorKind::View(_) | TensorKind::Removed) {
+            let stored = match info.kind {
+                TensorKind::View(_) | TensorKind::Removed => false,
+                TensorKind::Temporary => memory.slots.iter().any(|slot| slot.contains(&tensor)),
+                _ => true,
+            };
+            if !stored {
                 continue;
             }
             let mut bytes = program.bytes(tensor, &mut extent).map_err(too_large)?;

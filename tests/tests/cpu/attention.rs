@@ -161,6 +161,46 @@ fn unused_slots_and_masked_keys_change_no_bit() {
     }
 }
 
+/// Such a value may spoil its sequence, but always the same rows of it.
+#[test]
+fn an_infinite_masked_value_gives_the_same_bits_for_any_number_of_workers() {
+    for mask in [
+        "causal",
+        "|i, j| causal(i, j) && (i + j) % 40 > 36 || j == 97",
+    ] {
+        for key in [33, 64, 96] {
+            let mut case = dense(
+                "f32",
+                "2, 1, 96, 1",
+                "2, 1, 97, 1",
+                &format!("mask = {mask}"),
+            );
+            let value = |n| if n == key { f32::INFINITY } else { 1.0 };
+            case.tensor("v").fill(|n| Scalar::Float(value(n)));
+            case.run_everywhere(|_, outputs| {
+                let o = outputs.outputs().next().unwrap();
+                assert!((96..192).all(|n| o.get(n).float().is_finite()));
+            });
+        }
+    }
+}
+
+#[test]
+fn the_budget_leaves_out_what_only_a_gpu_needs() {
+    let mut case = dense("f16", "2, 8, 1, 64", "2, 8, 64, 64", "kv_len = len");
+    let parameters = case
+        .arguments
+        .tensors
+        .iter()
+        .map(|t| t.bytes().len() as u64);
+    let budget = parameters.sum();
+    case.options = Options::new()
+        .splits(256)
+        .max_memory(budget)
+        .max_buffer(budget);
+    case.check();
+}
+
 #[test]
 fn a_fixed_split_makes_a_sequence_independent_of_its_batch() {
     let source = |batch| {

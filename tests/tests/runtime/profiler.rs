@@ -57,6 +57,25 @@ fn cpu_events_nest_and_count_the_skipped_tiles() {
 }
 
 #[test]
+fn a_plan_stays_usable_after_its_workers_panic() {
+    struct Saboteur;
+    impl Profiler for Saboteur {
+        fn record(&self, event: &Event) {
+            assert!(event.category != "worker" || &*event.name != "x", "no luck");
+        }
+    }
+    let (compiled, pool) = (step::compile(&[Target::Sm80]), cpu::Pool::new(2).unwrap());
+    let mut plan = cpu::Plan::new(&compiled.program, &pool, &Options::new()).unwrap();
+    let inputs = OnHost::random(0, &[200, 90], 70, 200);
+    let guard = profile::install(Arc::new(Saboteur));
+    crate::refusal(plan.run(&mut inputs.clone().args()), &["no luck"]);
+    drop(guard);
+    let mut host = inputs.clone();
+    plan.run(&mut host.args()).unwrap();
+    inputs.assert_gives(&compiled, &host.v, &host.o);
+}
+
+#[test]
 fn gpu_events_come_from_cuda_events_on_old_and_new_drivers() {
     let compiled = step::compile(&[Target::Sm80]);
     for version in [12_000, 13_000] {

@@ -178,14 +178,14 @@ impl Closures {
         }
     }
 
-    /// Evaluates the residual mask for each element of a tile.
-    pub fn test(&mut self, operands: &Operands, tile: &Tile) -> Kept {
+    /// Evaluates the residual mask for each element of a tile, and judges the first `counted`.
+    pub fn test(&mut self, operands: &Operands, tile: &Tile, counted: usize) -> Kept {
         let Some(code) = &mut self.residual else {
             return Kept::All;
         };
         let extent = aim(code, &self.rows, self.row_side, tile);
         code.run(operands.context, extent);
-        let keep = code.result::<u8>(0).iter();
+        let keep = code.result::<u8>(0)[..counted].iter();
         match keep.fold((0, 1), |(any, all), &keep| (any | keep, all & keep)) {
             (0, _) => Kept::Nothing,
             (_, 0) => Kept::Some,

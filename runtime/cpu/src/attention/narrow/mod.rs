@@ -179,7 +179,7 @@ impl Narrow {
                 column.kept(0),
             );
             if kept == Kept::Some {
-                kept = self.closures.test(operands, &tile);
+                kept = self.closures.test(operands, &tile, count * width);
             }
             if kept != Kept::Nothing {
                 self.score(operands, task, width);

@@ -109,8 +109,8 @@ impl Wide {
         let strips = task.rows.len().div_ceil(width);
         self.begin(operands, task, strips);
         let keys = self.closures.rows.reach(0..strips * width).any;
-        // Products take keys in twos.
-        let keys = keys.start & !1..keys.end;
+        // Products take keys in twos. The second of two must not depend on the other strips.
+        let keys = keys.start & !1..keys.end.next_multiple_of(2).min(task.keys.end);
         self.sieve
             .begin(task, &self.closures.rows, keys, (width, KEYS));
         let (mut next, mut multiplied) = (self.find(operands, task), 0);
@@ -196,7 +196,8 @@ impl Wide {
 
         tile.keys = tile.keys.start & !1..tile.keys.end.next_multiple_of(2);
         if kept == Kept::Some {
-            kept = self.closures.test(operands, &tile);
+            let real = tile.keys.end.min(keys.end) - tile.keys.start;
+            kept = self.closures.test(operands, &tile, real * self.width);
         }
         (kept != Kept::Nothing).then_some((tile, kept))
     }
