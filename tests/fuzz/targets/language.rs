@@ -1,11 +1,14 @@
 //! Any bytes as a source: the front end, the formatter, and then the whole compiler.
 #![no_main]
 
+mod words;
+
 use attnc_compiler::{Compiler, Target};
 use attnc_ir::Manifest;
 use attnc_lang::{Lowered, decode, format, lower, render_json, render_text};
+use libfuzzer_sys::{fuzz_mutator, fuzz_target};
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+fuzz_target!(|bytes: &[u8]| {
     let Ok(source) = decode(bytes) else { return };
     let lowered = without_files(&source);
     render_text(&lowered.diagnostics, "fuzz.attn", &source, false);
@@ -35,6 +38,10 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
             Manifest::read(module.ptx()).expect("the compiler's manifest verifies");
         }
     }
+});
+
+fuzz_mutator!(|data: &mut [u8], size: usize, most: usize, seed: u32| {
+    words::mutate(data, size, most, seed)
 });
 
 fn without_files(source: &str) -> Lowered {
