@@ -37,3 +37,16 @@ fn a_subnormal_result_may_be_a_step_off() {
         &[],
     );
 }
+
+/// A row of one vector has constant indices, so the PTX builder folds their arithmetic.
+#[test]
+fn a_folded_quotient_rounds_down() {
+    agrees(
+        "program generated(out a: u8[1, 8], out b: i32[1, 4], out c: i64[1, 2]) {
+            a = |_, d| (d - (d + 16) / 2) >> 1;
+            b = |_, d| (d * d - 7) / 4 + (d * d - 7) / 3 * 100;
+            c = |_, d| (d * 2 - 1) * 5000000001 / 2;
+        }",
+        &[],
+    );
+}

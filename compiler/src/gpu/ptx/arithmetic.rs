@@ -91,11 +91,11 @@ impl Kernel {
         )
     }
 
-    /// The quotient of `a >= 0` and `b > 0`.
+    /// The quotient of `a >= 0` and `b > 0`. By a constant power of two, any `a` is rounded down.
     pub fn div<T: Integer>(&self, a: Val<T>, b: impl Into<Val<T>>) -> Val<T> {
         let b = b.into();
         match (a.bits(), b.bits()) {
-            (Some(a), Some(b)) if b > 0 => Val::from_bits(a / b),
+            (Some(a), Some(b)) if b > 0 => Val::from_bits(a.div_euclid(b)),
             (_, Some(b)) if b.count_ones() == 1 => self.shr(a, b.trailing_zeros() as i32),
             _ => self.binary(&["div", T::UNSIGNED], a, b),
         }
