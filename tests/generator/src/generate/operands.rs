@@ -40,7 +40,7 @@ impl Draft {
         let mut axes = Vec::new();
         for (x, dim) in &scope.indices {
             // A result's row must keep several different columns, or all of it can cancel.
-            let columns = stem == "v" && axes.len() + 1 == dims.len();
+            let columns = ["k", "v"].contains(&stem) && axes.len() + 1 == dims.len();
             axes.push(self.part("axis", |this| {
                 let offset = this.choose.pick(&[1, 2, 8]);
                 let kinds = [20, 4, 2, 1, 1, 1, 1, 1];

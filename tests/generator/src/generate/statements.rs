@@ -12,7 +12,7 @@ impl Draft {
             let extent = self.choose.between(1, if dims.is_empty() { 40 } else { 4 });
             dims.push(self.size("N", extent, 60));
         }
-        let depth = self.choose.pick(&[8, 9, 16, 33, 64, 70, 128]);
+        let depth = self.choose.pick(&[8, 4, 2, 8, 9, 16, 33, 64, 70, 128]);
         dims.push(self.size("D", depth, 30));
         let mut floats = Vec::from_iter(self.maybe("state", 60, |this| this.state(&dims)));
         for _ in 0..=self.choose.below(6) {
