@@ -2,21 +2,17 @@
 
 use std::collections::BTreeSet;
 use std::fmt::Display;
-use std::fs::File;
-use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use attnc_ir::{Manifest, Program, SIZE_LIMIT};
 use attnc_lang::{Code, Diagnostic, Spans};
 
 use crate::budget::Budget;
+use crate::input::read;
 use crate::report::Report;
 use crate::tuned::Tuned;
 use crate::{Error, Module, Schedule, Target};
 use crate::{gpu, pipeline};
-
-/// No source or pattern file is larger. This only ends endless ones: the front end has lower limits.
-const MAX_FILE_BYTES: u64 = 512 << 20;
 
 /// Compiles sources to modules. One `Compiler` can serve any number of them.
 ///
@@ -247,18 +243,4 @@ fn refuse_size(programs: &[(Program, Spans)], name: &str, value: i64) -> Option<
         let error = Diagnostic::error(Code::Size, format!("`{name}` cannot be {value}"));
         (!(0..=max).contains(&value)).then(|| error.primary(span, format!("it is from 0 to {max}")))
     })
-}
-
-/// A file's bytes, unless it is too large to be a source or a pattern.
-pub fn read(path: &Path) -> io::Result<Vec<u8>> {
-    let (file, mut bytes) = (File::open(path)?, Vec::new());
-    if file.metadata()?.len() > MAX_FILE_BYTES
-        || file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)? as u64 > MAX_FILE_BYTES
-    {
-        return Err(io::Error::other(format!(
-            "it is larger than {} MiB",
-            MAX_FILE_BYTES >> 20
-        )));
-    }
-    Ok(bytes)
 }

@@ -5,10 +5,10 @@ use std::path::Path;
 use attnc_ir::{Compiled, Program};
 
 pub use crate::budget::Bytes;
-pub use crate::compiler::read;
 pub use crate::explain::{Explanation, stages};
 pub use crate::gpu::Tile;
 pub use crate::header::header;
+pub use crate::input::{read, read_stream};
 pub use crate::passes::memory::{Buffer, Usage};
 pub use crate::pipeline::Plan;
 pub use crate::report::Report;

@@ -9,6 +9,7 @@ mod compiler;
 mod explain;
 mod gpu;
 mod header;
+mod input;
 #[doc(hidden)]
 pub mod internal;
 mod module;

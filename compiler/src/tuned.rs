@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use crate::compiler::read;
+use crate::input::read;
 use crate::{Compiler, Schedule};
 
 /// The contents of `<source's stem>.tuned.json`.

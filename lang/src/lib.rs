@@ -18,6 +18,7 @@ mod wording;
 
 pub use diagnostic::{Code, Diagnostic, Label, Severity};
 pub use format::format;
+pub use limits::PATTERN_FILE_BYTES;
 pub use lower::{Lowered, lower};
 pub use render::{Location, render_json, render_text};
 pub use source::{Span, Spans, decode};

@@ -1,8 +1,6 @@
 //! What `run`, `bench` and `tune` share: a program, and arguments for it.
 
-use std::fs::{self, File};
-use std::io::Read;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use attnc_compiler::internal as compiler;
 use attnc_runtime::internal::{self, Arguments, Expected, Lengths, sizes};
@@ -10,10 +8,10 @@ use attnc_runtime::{Module, Options, Program};
 use clap::{Args, ValueHint};
 
 use crate::console::Console;
-use crate::failure::{Result, cannot, listed, refuse, wrong_call};
+use crate::failure::{Result, listed, refuse, wrong_call};
 use crate::options::{self, CompileOptions, GivenSize};
 use crate::outputs::Outputs;
-use crate::tensor_file;
+use crate::{module_file, tensor_file};
 
 #[derive(Args)]
 pub struct JobOptions {
@@ -72,7 +70,7 @@ impl JobOptions {
             max_memory: None,
             ..self.compile.clone()
         };
-        let (module, compiled) = if is_module(&self.file) {
+        let (module, compiled) = if module_file::is_module(&self.file) {
             (self.read_module()?, None)
         } else {
             let compiled = unbudgeted.compile(&self.file, &[], console)?;
@@ -133,8 +131,7 @@ impl JobOptions {
                 path.display()
             );
         }
-        let bytes = fs::read(path).map_err(cannot("read", path))?;
-        Module::load(String::from_utf8_lossy(&bytes).into_owned()).map_err(cannot("load", path))
+        module_file::read(path)
     }
 
     fn choose(&self, module: &Module) -> Result<Program> {
@@ -208,15 +205,4 @@ pub fn shown(sizes: &[GivenSize]) -> String {
         .map(|(name, n)| format!("{name}={n}"))
         .collect();
     sizes.join(",")
-}
-
-pub fn is_module(path: &Path) -> bool {
-    const HEADING: &[u8; 24] = b"// attnc module, format ";
-    let mut start = [0; HEADING.len()];
-    // A pipe can be read only once.
-    let peeked = path.is_file()
-        && File::open(path)
-            .and_then(|mut file| file.read_exact(&mut start))
-            .is_ok();
-    path.extension().is_some_and(|end| end == "ptx") || (peeked && start == *HEADING)
 }

@@ -5,6 +5,7 @@ mod commands;
 mod console;
 mod failure;
 mod job;
+mod module_file;
 mod options;
 mod outputs;
 mod tensor_file;

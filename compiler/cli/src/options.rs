@@ -7,7 +7,8 @@ use bytesize::ByteSize;
 use clap::Args;
 
 use crate::console::Console;
-use crate::failure::Result;
+use crate::failure::{Result, refuse};
+use crate::module_file::is_module;
 
 /// A run-time size's name and value.
 pub type GivenSize = (String, i64);
@@ -51,6 +52,12 @@ impl CompileOptions {
 
     /// Compiles a file and shows its warnings. Memory is counted at `sizes`, else at the bounds.
     pub fn compile(&self, path: &Path, sizes: &[GivenSize], console: Console) -> Result<Module> {
+        if is_module(path) {
+            refuse!(
+                "`{}` is compiled already: this command needs its source",
+                path.display()
+            );
+        }
         let module = internal::with_sizes(self.compiler(), sizes.to_vec()).compile_file(path)?;
         console.diagnostics(internal::warnings(&module));
         Ok(module)

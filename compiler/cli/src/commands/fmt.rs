@@ -1,6 +1,6 @@
 //! `attnc fmt`.
 
-use std::io::{self, Read};
+use std::io;
 use std::path::{Path, PathBuf};
 
 use attnc_compiler::internal;
@@ -9,9 +9,6 @@ use clap::{Args, ValueHint};
 use crate::console::Console;
 use crate::failure::{Result, cannot, refuse};
 use crate::outputs::Outputs;
-
-/// Far more than the front end takes. This only ends an endless stream.
-const MAX_PIPED_BYTES: u64 = 512 << 20;
 
 #[derive(Args)]
 #[command(after_help = "\
@@ -36,7 +33,7 @@ impl Fmt {
     fn format(&self, path: &Path, console: Console) -> Result {
         let is_piped = path == Path::new("-");
         let (name, bytes) = match is_piped {
-            true => (Path::new("<stdin>"), standard_input()),
+            true => (Path::new("<stdin>"), internal::read_stream(io::stdin())),
             false => (path, internal::read(path)),
         };
         // Writing another encoding back as UTF-8 would lose or change the text of comments.
@@ -60,10 +57,4 @@ impl Fmt {
         }
         outputs.commit()
     }
-}
-
-fn standard_input() -> io::Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    io::stdin().take(MAX_PIPED_BYTES).read_to_end(&mut bytes)?;
-    Ok(bytes)
 }

@@ -13,6 +13,7 @@ use crate::backend::Backend;
 use crate::console::Console;
 use crate::failure::{Failure, Result, refuse, wrong_call};
 use crate::job::{self, Job, JobOptions};
+use crate::module_file::is_module;
 use crate::outputs::Outputs;
 use crate::timing::TimingOptions;
 
@@ -53,7 +54,7 @@ impl Tune {
         if self.job.compile.schedule.is_some() {
             wrong_call!("`tune` tries every schedule; to time one, use `attnc bench --schedule`");
         }
-        if job::is_module(&self.job.file) {
+        if is_module(&self.job.file) {
             let file = self.job.file.display();
             wrong_call!("`{file}` is compiled already: `tune` needs its source");
         }

@@ -118,3 +118,40 @@ fn a_damaged_module_is_refused() {
         outcome.fails(1, "error: ");
     }
 }
+
+#[test]
+fn a_file_that_is_no_module_is_refused_from_its_start() {
+    let folder = Folder::new();
+    symlink("/dev/zero", folder.path("endless.ptx")).unwrap();
+    let capped = folder.shell("ulimit -v 2097152; exec $0 run endless.ptx");
+    capped.fails(1, "not an attnc module");
+
+    let module = folder.attnc("compile p.attn -o /dev/stdout").ok();
+    let marked = format!("\u{feff}{module}");
+    let utf16 = marked.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    for bytes in [utf16, marked.into_bytes()] {
+        folder.write("saved.ptx", bytes);
+        folder.attnc("run saved.ptx").fails(1, "byte-order mark");
+    }
+}
+
+#[test]
+fn a_module_is_no_source() {
+    let folder = Folder::new();
+    folder.attnc("compile p.attn -o module").ok();
+    for command in ["compile module -o again", "explain module", "check module"] {
+        folder.attnc(command).fails(1, "needs its source");
+    }
+}
+
+#[test]
+fn a_huge_pattern_file_is_refused_with_the_stated_limit() {
+    let folder = Folder::new();
+    let huge = std::fs::File::create(folder.path("huge")).unwrap();
+    huge.set_len(1 << 30).unwrap();
+    folder.write(
+        "p.attn",
+        r#"const P = load("huge"); program f(in x: i32[1], out o: bool[1]) { o = |i| P[i, i]; }"#,
+    );
+    folder.attnc("check p.attn").fails(1, "larger than 256 MiB");
+}
