@@ -96,12 +96,11 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch, torch.no_grad():
         probe, source = Path(scratch, "limits"), ROOT / "tests/examples/cpu_limits.rs"
         output_of("rustc", "-O", "--edition", 2024, source, "-o", probe)
-        limits = json.loads(output_of(probe, args.threads))
-        print(f"{processor()}, {limits['vectors']}, {args.threads} threads")
-        print(f"limits: {limits['gflops']:.0f} GFLOP/s in f32, {limits['gbytes']:.0f} GB/s read")
+        first = json.loads(output_of(probe, args.threads))
+        print(f"{processor()}, {first['vectors']}, {args.threads} threads")
         print(f"PyTorch {torch.__version__}, ONNX Runtime {onnxruntime.__version__}; ms\n")
-        print("| workload | attnc |", " | ".join(PEERS), "| speed-up | rate | of the limit |")
-        print("| --- |" + " ---: |" * (len(PEERS) + 4))
+        print("| workload | attnc |", " | ".join(PEERS), "| speed-up | rate |")
+        print("| --- |" + " ---: |" * (len(PEERS) + 3))
         ratios = []
         for name in args.workloads or WORKLOADS:
             torch.manual_seed(0)
@@ -110,16 +109,14 @@ def main() -> None:
             own = times.pop("attnc")
             ratios.append(min(times.values()) / own)
             amount = work.streamed or sum(call.flops() for call in work.calls)
-            rate = amount / own / 1e6
-            unit, limit = ("GB/s", "gbytes") if work.streamed else ("GFLOP/s", "gflops")
+            rate = f"{amount / own / 1e6:.0f} {'GB/s' if work.streamed else 'GFLOP/s'}"
             cells = [name, f"{own:.1f}", *(f"{times[p]:.1f}" if p in times else "" for p in PEERS)]
-            cells += [
-                f"{ratios[-1]:.2f}",
-                f"{rate:.0f} {unit}",
-                f"{100 * rate / limits[limit]:.0f} %",
-            ]
-            print("|", " | ".join(cells), "|", flush=True)
+            print("|", " | ".join([*cells, f"{ratios[-1]:.2f}", rate]), "|", flush=True)
+        # A slow spell would understate a limit, and so flatter the rates.
+        last = json.loads(output_of(probe, args.threads))
+    gflops, gbytes = (max(first[limit], last[limit]) for limit in ("gflops", "gbytes"))
     print(f"\nThe geometric mean of the speed-ups is {statistics.geometric_mean(ratios):.2f}.")
+    print(f"The limits are {gflops:.0f} GFLOP/s in f32 and {gbytes:.0f} GB/s of reads.")
 
 
 if __name__ == "__main__":
