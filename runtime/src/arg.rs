@@ -29,8 +29,18 @@ pub struct Arg<'a, M> {
 pub(crate) struct RawArg {
     pub layout: Layout,
     pub data: Data,
-    /// The `CUevent` by which cudarc tracks a slice's last use, or 0.
-    pub event: usize,
+    pub loan: Option<Loan>,
+}
+
+/// The terms on which cudarc has lent a slice, as the addresses of the driver's handles.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Loan {
+    /// The slice's `CUcontext`.
+    pub context: usize,
+    /// The `CUstream` that has waited for its earlier uses.
+    pub stream: usize,
+    /// The `CUevent` by which cudarc tracks its last use.
+    pub event: Option<usize>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -126,7 +136,7 @@ impl RawArg {
         RawArg {
             layout: Layout::dense(dtype.to_ir(), shape),
             data,
-            event: 0,
+            loan: None,
         }
     }
 
@@ -147,7 +157,7 @@ impl RawArg {
                 capacity: layout.span(),
                 writable,
             },
-            event: 0,
+            loan: None,
         }
     }
 
@@ -155,7 +165,7 @@ impl RawArg {
         RawArg {
             layout: Layout::dense(dtype.to_ir(), &[]),
             data: Data::Value(bits),
-            event: 0,
+            loan: None,
         }
     }
 }

@@ -52,7 +52,7 @@ impl Plan {
     ) -> Result<Self> {
         let most = pool.workers();
         if !(1..=most).contains(&workers) {
-            return Err(Error::Options(format!(
+            return Err(Error::options(format!(
                 "`workers` is {workers}, but a plan on this pool takes from 1 to {most}"
             )));
         }
@@ -100,7 +100,7 @@ impl Plan {
             let tiles = unsafe { self.engine.run(op, &crew) }?;
             if let Some(((profiler, _), start)) = timed.zip(start) {
                 let mut event = Event::operation(binder, op, start, start.elapsed());
-                event.tiles = tiles.map(|tiles| (tiles.skipped, tiles.all));
+                event.tiles = tiles.map(|attnc_cpu::Tiles { skipped, all }| profile::Tiles { skipped, all });
                 profiler.record(&event);
             }
         }
@@ -167,8 +167,8 @@ impl Team for Crew<'_> {
 impl From<attnc_cpu::Error> for Error {
     fn from(error: attnc_cpu::Error) -> Self {
         match error {
-            attnc_cpu::Error::Shapes(message) => Error::Shapes(message),
-            attnc_cpu::Error::Worker(message) => Error::Worker(message),
+            attnc_cpu::Error::Shapes(message) => Error::shapes(message),
+            attnc_cpu::Error::Worker(message) => Error::worker(message),
             attnc_cpu::Error::OutOfMemory(bytes) => Error::OutOfMemory {
                 bytes,
                 purpose: "workspace".into(),

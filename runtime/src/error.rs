@@ -4,12 +4,16 @@
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Why a module did not load or a program did not run. Each message says what to do.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
     /// The text is not a module that this version reads.
-    #[error("{0}")]
-    Module(String),
+    #[error("{problem}")]
+    #[non_exhaustive]
+    Module {
+        /// What is wrong with it.
+        problem: String,
+    },
     /// The module has no program of that name.
     #[error("the module has no program `{name}`; it has {available}")]
     #[non_exhaustive]
@@ -38,8 +42,12 @@ pub enum Error {
         problem: String,
     },
     /// The sizes or strides break a rule that involves several of them.
-    #[error("{0}")]
-    Shapes(String),
+    #[error("{problem}")]
+    #[non_exhaustive]
+    Shapes {
+        /// The rule, and how they break it.
+        problem: String,
+    },
     /// A buffer, or all of them together, would exceed a budget of the [`Options`](crate::Options).
     #[error(
         "{what} needs {needed} bytes, over the budget of {budget} bytes; use smaller sizes, or raise the budget"
@@ -67,11 +75,19 @@ pub enum Error {
         problem: String,
     },
     /// An option or a worker count is out of range.
-    #[error("{0}")]
-    Options(String),
+    #[error("{problem}")]
+    #[non_exhaustive]
+    Options {
+        /// Which one, and its range.
+        problem: String,
+    },
     /// A CPU worker could not start, or it panicked. The pool and the plan stay usable.
-    #[error("a worker failed: {0}")]
-    Worker(String),
+    #[error("a worker failed: {problem}")]
+    #[non_exhaustive]
+    Worker {
+        /// The cause, or the panic's message.
+        problem: String,
+    },
     /// The host or the device has too little free memory.
     #[error("no memory for {bytes} bytes of {purpose}; free some, or use smaller sizes")]
     #[non_exhaustive]
@@ -83,9 +99,13 @@ pub enum Error {
     },
     /// There is no NVIDIA driver, or it finds no GPU.
     #[error(
-        "CUDA is not available: {0}; install the NVIDIA driver on a machine with a GPU, or use the CPU backend"
+        "CUDA is not available: {problem}; install the NVIDIA driver on a machine with a GPU, or use the CPU backend"
     )]
-    NoDriver(String),
+    #[non_exhaustive]
+    NoDriver {
+        /// What is missing.
+        problem: String,
+    },
     /// The driver is older than CUDA 12.0, or than the module's PTX.
     #[error("the NVIDIA driver supports CUDA {}.{}, which is too old for this module; update the driver", version / 1000, version % 1000 / 10)]
     #[non_exhaustive]
@@ -94,8 +114,12 @@ pub enum Error {
         version: u32,
     },
     /// The GPU runs none of the module's targets, or has too little shared memory for them.
-    #[error("{0}")]
-    UnsupportedGpu(String),
+    #[error("{problem}")]
+    #[non_exhaustive]
+    UnsupportedGpu {
+        /// What it lacks.
+        problem: String,
+    },
     /// The driver could not compile the module's PTX.
     #[error(
         "the driver could not compile the module; compile the program again, or update the driver: {log}"
@@ -115,8 +139,12 @@ pub enum Error {
         problem: String,
     },
     /// The work cannot be part of a stream capture.
-    #[error("{0}")]
-    Capture(String),
+    #[error("{problem}")]
+    #[non_exhaustive]
+    Capture {
+        /// Why not, and what to do first.
+        problem: String,
+    },
     /// Another call to the driver failed.
     #[error("{call} failed: {problem}")]
     #[non_exhaustive]
@@ -131,6 +159,34 @@ pub enum Error {
 }
 
 impl Error {
+    pub(crate) fn module(problem: String) -> Self {
+        Error::Module { problem }
+    }
+
+    pub(crate) fn shapes(problem: String) -> Self {
+        Error::Shapes { problem }
+    }
+
+    pub(crate) fn options(problem: String) -> Self {
+        Error::Options { problem }
+    }
+
+    pub(crate) fn worker(problem: String) -> Self {
+        Error::Worker { problem }
+    }
+
+    pub(crate) fn no_driver(problem: String) -> Self {
+        Error::NoDriver { problem }
+    }
+
+    pub(crate) fn unsupported_gpu(problem: String) -> Self {
+        Error::UnsupportedGpu { problem }
+    }
+
+    pub(crate) fn capture(problem: String) -> Self {
+        Error::Capture { problem }
+    }
+
     pub(crate) fn argument(name: &str, problem: impl Into<String>) -> Self {
         Error::Argument {
             name: name.into(),

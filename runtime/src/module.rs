@@ -72,7 +72,7 @@ impl Module {
         let read = |text: T| {
             let ptx = text.into();
             let manifest =
-                Manifest::read(&ptx).map_err(|error| Error::Module(error.to_string()))?;
+                Manifest::read(&ptx).map_err(|error| Error::module(error.to_string()))?;
             Ok(Build {
                 ptx,
                 manifest,
@@ -82,14 +82,14 @@ impl Module {
         };
         let builds: Arc<[Build]> = texts.into_iter().map(read).collect::<Result<_>>()?;
         let Some((first, rest)) = builds.split_first() else {
-            return Err(Error::Module("no module was given".into()));
+            return Err(Error::module("no module was given".into()));
         };
         match rest
             .iter()
             .find(|build| build.signatures() != first.signatures())
         {
             None => Ok(Module { builds }),
-            Some(other) => Err(Error::Module(format!(
+            Some(other) => Err(Error::module(format!(
                 "the modules for {} and {} have different programs; compile them from one source",
                 first.manifest.target, other.manifest.target
             ))),
@@ -162,7 +162,7 @@ impl Program {
     }
 
     /// The bytes of GPU workspace that it needs at exactly these run-time sizes, on any of the
-    /// module's targets.
+    /// module's targets. Smaller sizes can need more, since few sequences have their keys split.
     pub fn workspace_bytes(&self, sizes: &[(&str, usize)], options: &Options) -> Result<u64> {
         (0..self.module.builds.len()).try_fold(0, |most, build| {
             let shapes = Shapes::of_sizes(self.compiled(build), sizes, options)?;

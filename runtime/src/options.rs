@@ -53,7 +53,7 @@ impl Options {
 
     pub(crate) fn check(&self) -> Result<()> {
         match (self.splits, attnc_ir::MAX_SPLITS) {
-            (splits, most) if splits > most => Err(Error::Options(format!(
+            (splits, most) if splits > most => Err(Error::options(format!(
                 "`splits` is {splits}, but the most is {most}"
             ))),
             _ => Ok(()),

@@ -65,7 +65,7 @@ impl Pool {
     pub fn new(workers: usize) -> Result<Pool> {
         if !(1..=Self::MAX_WORKERS).contains(&workers) {
             let most = Self::MAX_WORKERS;
-            return Err(Error::Options(format!(
+            return Err(Error::options(format!(
                 "`workers` is {workers}, but a pool has from 1 to {most}"
             )));
         }
@@ -78,7 +78,7 @@ impl Pool {
             let shared = threads.shared.clone();
             let builder = thread::Builder::new().name(format!("attnc-{number}"));
             let handle = (builder.spawn(move || shared.serve()))
-                .map_err(|error| Error::Worker(format!("its thread did not start: {error}")))?;
+                .map_err(|error| Error::worker(format!("its thread did not start: {error}")))?;
             threads.handles.push(handle);
         }
         Ok(Pool(Arc::new(threads)))

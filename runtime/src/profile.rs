@@ -4,6 +4,7 @@
 //! starts and for each operation in it. With none installed, a run pays one thread-local read.
 
 use std::cell::RefCell;
+use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -39,8 +40,18 @@ pub struct Event {
     pub operation: Option<usize>,
     /// The pool worker that did it.
     pub worker: Option<usize>,
-    /// For an attention, where the backend counts them: the tiles that it skipped, and all tiles.
-    pub tiles: Option<(u64, u64)>,
+    /// For an attention, where the backend counts them.
+    pub tiles: Option<Tiles>,
+}
+
+/// How much of an attention its mask has saved.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Tiles {
+    /// The tiles that were never multiplied.
+    pub skipped: u64,
+    /// All tiles, at the backend's own size.
+    pub all: u64,
 }
 
 /// Restores the thread's previous profiler when it drops, also in a panic.
@@ -61,6 +72,12 @@ pub fn install(profiler: Arc<dyn Profiler>) -> Guard {
     Guard {
         previous: CURRENT.replace(Some(profiler)),
         this_thread: PhantomData,
+    }
+}
+
+impl fmt::Debug for Guard {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.debug_struct("Guard").finish_non_exhaustive()
     }
 }
 

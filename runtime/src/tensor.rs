@@ -140,3 +140,11 @@ impl<T, const RANK: usize, M> Clone for Tensor<'_, T, RANK, M> {
 }
 
 impl<T, const RANK: usize, M> Copy for Tensor<'_, T, RANK, M> {}
+
+impl<T, M> Clone for Scalar<'_, T, M> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<T, M> Copy for Scalar<'_, T, M> {}

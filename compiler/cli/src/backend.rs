@@ -84,7 +84,7 @@ impl BackendOptions {
             Choice::Auto => {
                 let (backend, why) = match usable_gpu(job) {
                     Ok(gpu) => (Backend::Cuda(gpu), String::new()),
-                    Err(Error::NoDriver(why)) => {
+                    Err(Error::NoDriver { problem: why, .. }) => {
                         (cpu()?, format!("; CUDA is not available: {why}"))
                     }
                     Err(error) => (cpu()?, format!("; CUDA is not usable: {error}")),

@@ -45,8 +45,8 @@ pub fn chrome(events: &[Event], device: &str) -> String {
             .iter()
             .map(|(name, shape)| (name.clone(), json!(shape)));
         let mut args = json!({ "shapes": shapes.collect::<Map<_, _>>() });
-        if let Some((skipped, all)) = event.tiles {
-            args["tiles"] = json!({ "skipped": skipped, "all": all });
+        if let Some(tiles) = event.tiles {
+            args["tiles"] = json!({ "skipped": tiles.skipped, "all": tiles.all });
         }
         json!({
             "ph": "X",

@@ -130,7 +130,7 @@ impl Shapes {
         });
         match bytes.map(isize::try_from) {
             Some(Ok(_)) => Ok(extents().flatten().collect()),
-            _ => Err(Error::Shapes(format!(
+            _ => Err(Error::shapes(format!(
                 "`{}` would have shape {shape:?}, which no tensor can have",
                 info.name
             ))),
@@ -156,11 +156,11 @@ impl Shapes {
         for check in &program.checks {
             evaluator
                 .check(program, &self, check)
-                .map_err(Error::Shapes)?;
+                .map_err(Error::shapes)?;
         }
         let too_large = |TooLarge(tensor)| {
             let name = &program.tensors[tensor].name;
-            Error::Shapes(format!(
+            Error::shapes(format!(
                 "`{name}` would have more than 2^63 bytes at these sizes"
             ))
         };

@@ -34,7 +34,7 @@ pub fn stream(ordinal: usize) -> Result<Arc<CudaStream>> {
     unsafe { call!(cuDeviceGetCount(&mut count)) }?;
     if ordinal >= count as usize {
         let problem = format!("there is no GPU {ordinal}, as the driver finds {count}");
-        return Err(Error::NoDriver(problem));
+        return Err(Error::no_driver(problem));
     }
     let context = CudaContext::new(ordinal).map_err(failed("cuDevicePrimaryCtxRetain"))?;
     // SAFETY: the context is new and gets one stream, which orders all of its work.
@@ -50,9 +50,9 @@ pub(super) fn version() -> Result<u32> {
         CUresult::CUDA_SUCCESS => {}
         CUresult::CUDA_ERROR_STUB_LIBRARY => {
             let problem = "the libcuda.so on the library path is the toolkit's stub";
-            return Err(Error::NoDriver(problem.into()));
+            return Err(Error::no_driver(problem.into()));
         }
-        code => return Err(Error::NoDriver(describe(code))),
+        code => return Err(Error::no_driver(describe(code))),
     }
     let mut version = 0;
     // SAFETY: the pointer is to a local.
@@ -71,7 +71,7 @@ pub(super) fn library() -> Result<&'static Library> {
     }
     // SAFETY: this is the library that cudarc would load at its first call.
     let found = (LIBRARIES.iter()).find_map(|&name| unsafe { Library::new(name) }.ok());
-    let found = found.ok_or_else(|| Error::NoDriver("no driver library was found".into()))?;
+    let found = found.ok_or_else(|| Error::no_driver("no driver library was found".into()))?;
     Ok(LIBRARY.get_or_init(|| found))
 }
 
@@ -124,7 +124,7 @@ mod tests {
     #[test]
     fn a_missing_driver_or_gpu_is_an_error_and_not_a_panic() {
         let error = stream(usize::MAX).unwrap_err();
-        let expected = matches!(error, Error::NoDriver(_) | Error::OldDriver { .. });
+        let expected = matches!(error, Error::NoDriver { .. } | Error::OldDriver { .. });
         assert!(expected, "{error}");
     }
 }

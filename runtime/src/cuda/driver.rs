@@ -126,7 +126,7 @@ fn is_capturing(stream: &CudaStream) -> Result<bool> {
 fn enter_outside_capture(stream: &CudaStream, refusal: &str) -> Result<()> {
     api::enter(stream.context())?;
     if is_capturing(stream)? {
-        return Err(Error::Capture(format!(
+        return Err(Error::capture(format!(
             "{refusal} while its stream is being captured; make it before the capture begins"
         )));
     }

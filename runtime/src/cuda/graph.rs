@@ -9,7 +9,7 @@ use cudarc::driver::sys;
 
 use super::Cuda;
 use super::api::call;
-use super::slices::record_uses;
+use super::slices::{bind, record_uses};
 use crate::arg::{Data, RawArg};
 use crate::device::DevicePlan;
 use crate::{Arg, Device, Error, Result, profile};
@@ -61,7 +61,7 @@ impl Graph {
         &mut self,
         args: impl IntoIterator<Item = (&'a str, Arg<'a, Device>)>,
     ) -> Result<()> {
-        self.plan.bind(args)?;
+        bind(&mut self.plan, args)?;
         self.check_unchanged()?;
         self.plan.driver.enter()?;
         let outcome = self.launch();

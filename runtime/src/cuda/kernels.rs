@@ -53,7 +53,7 @@ pub(super) fn choose(program: &Program, capability: u32, shared_bytes: u32) -> R
     fitting.max_by_key(|&build| rank(build)).ok_or_else(|| {
         let targets: Vec<_> = builds.iter().map(|b| b.manifest.target.as_str()).collect();
         let (name, targets) = (program.name(), targets.join(", "));
-        Error::UnsupportedGpu(match runnable().map(needs).min() {
+        Error::unsupported_gpu(match runnable().map(needs).min() {
             _ if capability < 80 => format!(
                 "this GPU is sm_{capability}, but attnc's kernels need sm_80 or later; use the CPU backend"
             ),
@@ -163,7 +163,7 @@ impl Drop for Loaded {
 }
 
 fn damaged(how: &str) -> Error {
-    Error::Module(format!(
+    Error::module(format!(
         "the module is damaged: {how}; compile the program again"
     ))
 }

@@ -30,6 +30,8 @@ use crate::{Arg, Device, Options, Program, Result, TensorMut};
 ///
 /// A run with the shapes and strides of the last one neither allocates nor waits. Plans for the
 /// programs of one [`Module`](crate::Module) share its kernels, so each further plan is cheap.
+/// Dropping the last of them, graphs included, waits for the GPU and unloads the kernels, which
+/// spoils any stream capture in the context.
 pub struct Plan(DevicePlan<Cuda>);
 
 impl Plan {
@@ -65,11 +67,14 @@ impl Plan {
         args: impl IntoIterator<Item = (&'a str, Arg<'a, Device>)>,
     ) -> Result<()> {
         let workspace = workspace.arg().raw;
+        slices::check_loan(&self.0, "<workspace>", &workspace)?;
         let outcome = self.bind(args)?.run(Some(workspace));
         record_uses(&self.0, Some(&workspace), outcome)
     }
 
-    /// Checks the arguments and allocates the workspace that they need. It runs nothing.
+    /// Checks the arguments and grows the workspace to what they need. It runs nothing.
+    ///
+    /// Call it for each shape that you will capture: a smaller batch can need more.
     pub fn prepare<'a>(
         &mut self,
         args: impl IntoIterator<Item = (&'a str, Arg<'a, Device>)>,
@@ -86,7 +91,7 @@ impl Plan {
         let driver = self.0.driver.clone();
         driver.enter_outside_capture("a graph cannot be made")?;
         let mut plan = DevicePlan::new(driver, self.0.binder().clone())?;
-        plan.bind(args)?;
+        slices::bind(&mut plan, args)?;
         Graph::record(plan)
     }
 
@@ -94,7 +99,7 @@ impl Plan {
         &mut self,
         args: impl IntoIterator<Item = (&'a str, Arg<'a, Device>)>,
     ) -> Result<&mut DevicePlan<Cuda>> {
-        self.0.bind(args)?;
+        slices::bind(&mut self.0, args)?;
         self.0.driver.enter()?;
         Ok(&mut self.0)
     }

@@ -79,7 +79,7 @@ impl Launches {
         let (program, plan) = (&compiled.program, &compiled.launch);
         let mut evaluator = Evaluator::default();
         for check in &plan.checks {
-            (evaluator.check(program, shapes, check)).map_err(Error::Shapes)?;
+            (evaluator.check(program, shapes, check)).map_err(Error::shapes)?;
         }
         let mut int = |value: &Value| evaluator.int(program, shapes, *value);
         let words = plan.words.iter().map(&mut int).collect();
@@ -90,7 +90,7 @@ impl Launches {
             }
             let blocks = i32::try_from(blocks).map_err(|_| {
                 let kernel = &launch.kernel;
-                Error::Shapes(format!(
+                Error::shapes(format!(
                     "kernel `{kernel}` would need {blocks} blocks, over a GPU's 2^31 - 1; use smaller sizes"
                 ))
             })?;

@@ -73,7 +73,7 @@ impl<D: Driver> DevicePlan<D> {
         let workspace = match workspace {
             Some(given) => self.check_workspace(&given, needed)?,
             None if capturing && needed > self.buffers.workspace_bytes() => {
-                return Err(Error::Capture(format!(
+                return Err(Error::capture(format!(
                     "these shapes need {needed} bytes of workspace, which cannot be allocated during a capture; call `prepare` with them before it begins"
                 )));
             }

@@ -47,7 +47,7 @@ pub fn simulate<'a>(
     let mut host = Binder::new(program, 0, options)?;
     host.bind(args)?;
     let module = attnc_sim::Module::parse(&program.module.builds[0].ptx)
-        .map_err(|error| Error::Module(error.to_string()))?;
+        .map_err(|error| Error::module(error.to_string()))?;
     let interpreter = Interpreter {
         device: Rc::default(),
         module,

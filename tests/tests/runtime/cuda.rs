@@ -42,7 +42,7 @@ fn a_gpu_that_runs_no_target_is_told_what_to_compile() {
     ] {
         let (_driver, stream) = gpu(&[("capability", capability)]);
         let error = refusal(Plan::new(program, &stream, &Options::new()), &phrases);
-        assert!(matches!(error, Error::UnsupportedGpu(_)));
+        assert!(matches!(error, Error::UnsupportedGpu { .. }));
     }
 }
 
@@ -147,4 +147,22 @@ fn host_tensors_are_staged_within_the_devices_memory() {
     staged.run().unwrap();
     staged.finish().unwrap();
     inputs.assert_gives(&compiled, &host.v, &host.o);
+}
+
+#[test]
+fn a_tensor_for_another_stream_is_refused() {
+    let (compiled, (driver, stream)) = (step::compile(&[Target::Sm80]), gpu(&[]));
+    let other = stream.context().new_stream().unwrap();
+    let mut plan = Plan::new(&compiled.program, &stream, &Options::new()).unwrap();
+    let mut device = OnHost::random(0, &[8], 1, 8).upload(&stream);
+    let mut graph = plan.capture(&mut device.args(&stream)).unwrap();
+    let phrases = ["`q`", "another stream"];
+    refusal(plan.run(&mut device.args(&other)), &phrases);
+    refusal(plan.capture(&mut device.args(&other)), &phrases);
+    refusal(graph.replay(&mut device.args(&other)), &phrases);
+    let mut space = stream.alloc_zeros(256).unwrap();
+    let mut space = TensorMut::on_device(&mut space, &other, [256]);
+    let outcome = plan.run_with_workspace(&mut space, &mut device.args(&stream));
+    refusal(outcome, &["workspace", "another stream"]);
+    assert_eq!(driver.get("kernels"), 0);
 }

@@ -93,7 +93,7 @@ fn a_plan_runs_inside_the_callers_capture() {
     let mut device = OnHost::random(1, &[9], 1, 16).upload(&stream);
     capture(&stream, || {
         let error = refusal(plan.run(&mut device.args(&stream)), &["call `prepare`"]);
-        assert!(matches!(error, Error::Capture(_)));
+        assert!(matches!(error, Error::Capture { .. }));
         refusal(
             plan.capture(&mut device.args(&stream)),
             &["before the capture"],

@@ -52,7 +52,7 @@ fn cpu_events_nest_and_count_the_skipped_tiles() {
     let events = events_of("worker", || plan.run(&mut host.args()).unwrap());
     let attention = events.iter().find(|e| e.category == "attention").unwrap();
     assert_eq!(attention.shapes[1], ("k".into(), vec![1, 2, 1024, 64]));
-    let (skipped, all) = attention.tiles.unwrap();
+    let profile::Tiles { skipped, all, .. } = attention.tiles.unwrap();
     assert!(0 < skipped && skipped <= all / 2, "{skipped} of {all}");
 }
 

@@ -117,7 +117,7 @@ impl Row {
             kind: event.category,
             ms: times.median_ms(),
             work,
-            tiles: event.tiles,
+            tiles: event.tiles.map(|tiles| (tiles.skipped, tiles.all)),
         })
     }
 }

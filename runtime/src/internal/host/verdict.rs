@@ -36,7 +36,7 @@ impl Expected {
         let outputs = reference(program, &arguments.sizes, |tensor| inputs[&tensor].bytes());
         let tolerances = tolerances(program);
         let answers = outputs
-            .map_err(Error::Shapes)?
+            .map_err(Error::shapes)?
             .into_iter()
             .map(|output| Answer {
                 stored: output.bytes,
