@@ -100,7 +100,8 @@ impl Plan {
             let tiles = unsafe { self.engine.run(op, &crew) }?;
             if let Some(((profiler, _), start)) = timed.zip(start) {
                 let mut event = Event::operation(binder, op, start, start.elapsed());
-                event.tiles = tiles.map(|attnc_cpu::Tiles { skipped, all }| profile::Tiles { skipped, all });
+                event.tiles =
+                    tiles.map(|attnc_cpu::Tiles { skipped, all }| profile::Tiles { skipped, all });
                 profiler.record(&event);
             }
         }

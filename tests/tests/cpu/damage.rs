@@ -40,7 +40,9 @@ fn no_changed_digit_leads_outside_a_tensor() {
         let plan = Plan::new(&program, &pool, &options.max_memory(1 << 26));
         match plan.and_then(|mut plan| plan.run(case.arguments.clone().bind())) {
             Ok(()) => ran += 1,
-            Err(Error::Worker { problem: message, .. }) => panic!("{message}, near {}", &json[at - 20..at + 20]),
+            Err(Error::Worker {
+                problem: message, ..
+            }) => panic!("{message}, near {}", &json[at - 20..at + 20]),
             Err(_) => refused += 1,
         }
     }
