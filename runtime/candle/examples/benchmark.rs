@@ -1,6 +1,6 @@
 //! Times causal attention over 2,048 tokens in f32: attnc beside each way that candle has on a CPU.
 //!
-//! Each contender gets its operands in the layout that it likes best, made before the timing.
+//! Each contender gets its operands in a layout that it reads in place, made before the timing.
 
 use std::time::Instant;
 
@@ -11,7 +11,6 @@ use candle_nn::attention::{AttnMask, flash_attn, flash_attn_varlen_cpu};
 use candle_nn::ops::softmax_last_dim;
 
 const KEYS: usize = 2048;
-const ROUNDS: usize = 9;
 
 /// It gives `[heads, queries, head size]`, in any layout.
 type Contender<'a> = (
@@ -22,7 +21,7 @@ type Contender<'a> = (
 fn main() -> Result<()> {
     println!("{} threads", candle_core::utils::get_num_threads());
     for (model, heads, kv_heads, dim) in [("SmolLM2-135M", 9, 3, 64), ("Llama 3 8B", 32, 8, 128)] {
-        for (phase, queries, runs) in [("prefill", KEYS, 1), ("decode", 1, 100)] {
+        for (phase, queries, rounds, runs) in [("prefill", KEYS, 3, 1), ("decode", 1, 15, 20)] {
             println!("{model}, {phase}");
             let random =
                 |tokens, heads| Tensor::randn(0f32, 1., (1, tokens, heads, dim), &Device::Cpu);
@@ -31,7 +30,7 @@ fn main() -> Result<()> {
                 random(KEYS, kv_heads)?,
                 random(KEYS, kv_heads)?,
             ];
-            race(&contenders(&qkv)?, runs)?;
+            race(&contenders(&qkv)?, rounds, runs)?;
         }
     }
     Ok(())
@@ -44,13 +43,18 @@ fn contenders([q, k, v]: &[Tensor; 3]) -> Result<Vec<Contender<'_>>> {
     let by_head = |x: &Tensor| x.transpose(1, 2)?.contiguous();
     let mut all: Vec<Contender> = Vec::new();
 
-    let (keys, values) = (by_head(k)?.transpose(1, 2)?, by_head(v)?.transpose(1, 2)?);
-    let attnc = move || {
-        attnc_candle::flash_attn(q, &keys, &values, scale, true)?
-            .get(0)?
-            .transpose(0, 1)
-    };
-    all.push(("attnc", Box::new(attnc)));
+    let strided = [by_head(k)?.transpose(1, 2)?, by_head(v)?.transpose(1, 2)?];
+    for (name, [k, v]) in [
+        ("attnc", strided.clone()),
+        ("attnc, keys by token", [k.clone(), v.clone()]),
+    ] {
+        let attnc = move || {
+            attnc_candle::flash_attn(q, &k, &v, scale, true)?
+                .get(0)?
+                .transpose(0, 1)
+        };
+        all.push((name, Box::new(attnc)));
+    }
 
     // A group's heads are rows of one product, which is faster than repeating the keys.
     let grouped = (by_head(q)? * f64::from(scale))?.reshape((1, kv_heads, (), dim))?;
@@ -94,6 +98,12 @@ fn contenders([q, k, v]: &[Tensor; 3]) -> Result<Vec<Contender<'_>>> {
     all.push(("flash_attn_varlen_cpu", Box::new(varlen)));
 
     if queries == 1 {
+        // One query needs no mask, and only the call with none reads strided keys without a copy.
+        let [keys, values] = strided;
+        let flash =
+            move || flash_attn::<f32>(q, &keys, &values, scale, AttnMask::None, None, None)?.get(0);
+        all.push(("flash_attn, by head", Box::new(flash)));
+
         let (q, kv) = (
             q.flatten_all()?.to_vec1::<f32>()?,
             Tensor::cat(&[k, v], 3)?.contiguous()?,
@@ -117,7 +127,7 @@ fn contenders([q, k, v]: &[Tensor; 3]) -> Result<Vec<Contender<'_>>> {
 }
 
 /// The contenders take turns, so that a slow spell of the machine falls on all of them.
-fn race(contenders: &[Contender], runs: u32) -> Result<()> {
+fn race(contenders: &[Contender], rounds: u32, runs: u32) -> Result<()> {
     let ours = contenders[0].1()?;
     for (name, contender) in &contenders[1..] {
         let difference = (contender()? - &ours)?
@@ -130,7 +140,7 @@ fn race(contenders: &[Contender], runs: u32) -> Result<()> {
         );
     }
     let mut best = vec![f64::INFINITY; contenders.len()];
-    for _ in 0..ROUNDS {
+    for _ in 0..rounds {
         for ((_, contender), best) in contenders.iter().zip(&mut best) {
             let start = Instant::now();
             (0..runs).try_for_each(|_| contender().map(drop))?;

@@ -46,7 +46,7 @@ pub(crate) fn with_blocks<'a>(
             }),
         }
     }
-    // candle locks in the order of addresses too, so two threads never wait for each other.
+    // In the order of addresses, as in candle's in-place operations, so two writers cannot deadlock.
     locks.sort_unstable_by_key(|lock| lock.key);
     hold(&locks, &mut blocks, work)
 }

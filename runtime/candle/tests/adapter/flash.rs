@@ -1,9 +1,9 @@
 //! Each of candle-flash-attn's functions, against the definition.
 
 use attnc_candle::*;
-use candle_core::{DType, Result, Tensor};
+use candle_core::{DType, Device, Result, Tensor};
 
-use crate::{assert_close, assert_refused, device, noise, reference};
+use crate::{assert_close, assert_refused, device, host, noise, reference};
 
 const SCALE: f32 = 0.2;
 const SLOPES: [f32; 4] = [0.5, 0.25, 0.125, 0.0625];
@@ -70,8 +70,9 @@ fn dense_calls_match_the_definition() -> Result<()> {
     ] {
         // Transposed, as models pass them.
         let operand = |seed, heads, tokens| {
-            noise(seed, (2, heads, tokens, 32), &device)
+            noise(seed, (2, heads, tokens, 32), &Device::Cpu)
                 .to_dtype(dtype)?
+                .to_device(&device)?
                 .transpose(1, 2)
         };
         let (q, k, v) = (
@@ -111,10 +112,8 @@ fn dense_calls_match_the_definition() -> Result<()> {
             let got = got?;
             assert_eq!((got.dims(), got.dtype()), (q.dims(), dtype));
             for b in 0..2 {
-                assert_close(
-                    &got.get(b)?,
-                    &meaning.of([&q.get(b)?, &k.get(b)?, &v.get(b)?]),
-                );
+                let [got, q, k, v] = [&got, q, k, v].map(|x| host(x).get(b).unwrap());
+                assert_close(&got, &meaning.of([&q, &k, &v]));
             }
         }
     }
@@ -137,8 +136,13 @@ fn packed_and_paged_calls_match_the_definition() -> Result<()> {
     let slopes = &Tensor::new(&SLOPES, &device)?;
 
     // The same keys in pages of 4, last page first.
-    let reversed = Tensor::from_iter((0..16u32).rev(), &device)?;
-    let pool = |x: &Tensor| x.reshape((16, 4, 2, 32))?.index_select(&reversed, 0);
+    let reversed = Tensor::from_iter((0..16u32).rev(), &Device::Cpu)?;
+    let pool = |x: &Tensor| {
+        host(x)
+            .reshape((16, 4, 2, 32))?
+            .index_select(&reversed, 0)?
+            .to_device(&device)
+    };
     let row = |start: &u32| {
         (0..6)
             .map(|page| 15 - *start as i32 / 4 - page)
@@ -227,11 +231,11 @@ fn unsupported_operands_are_named() -> Result<()> {
     let good = &zeros(&[1, 8, 4, 8], DType::F32);
     let attend = |q: &Tensor, k: &Tensor| flash_attn(q, k, good, SCALE, true);
     assert_refused(
-        attend(&good.to_dtype(DType::F64)?, good),
+        attend(&zeros(good.dims(), DType::F64), good),
         "`q` is f64, but attention takes",
     );
     assert_refused(
-        attend(good, &good.to_dtype(DType::F16)?),
+        attend(good, &zeros(good.dims(), DType::F16)),
         "`k` is f16, but the program needs f32",
     );
     assert_refused(

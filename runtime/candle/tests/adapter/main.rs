@@ -1,4 +1,6 @@
 //! The adapter, on candle's first GPU if it is built with `cuda`, and otherwise on the CPU.
+//!
+//! The tests start none of candle's own GPU kernels, so `tests/rehearse-cuda` can run them.
 
 mod flash;
 mod plan;
@@ -21,9 +23,13 @@ fn noise(seed: u32, shape: impl Into<Shape>, device: &Device) -> Tensor {
     Tensor::from_vec(values, shape, device).unwrap()
 }
 
+fn host(tensor: &Tensor) -> Tensor {
+    tensor.to_device(&Device::Cpu).unwrap()
+}
+
 fn values(tensor: &Tensor) -> Vec<f32> {
-    let host = tensor.to_device(&Device::Cpu).unwrap();
-    host.to_dtype(DType::F32)
+    host(tensor)
+        .to_dtype(DType::F32)
         .unwrap()
         .flatten_all()
         .unwrap()

@@ -62,7 +62,7 @@ fn views_are_read_and_written_in_place() -> Result<()> {
     }
     assert_eq!(values(&cache), wanted);
     let logit = |product: f64, _, _, key| (key != 1 && key != 5).then_some(product / 4.0);
-    assert_close(&o, &reference([&q, &k.get(0)?, &v.get(0)?], logit));
+    assert_close(&o, &reference([&q, &k.squeeze(0)?, &v.squeeze(0)?], logit));
     assert_eq!(lse.dims(), [1, 3, 4]);
     Ok(())
 }
@@ -84,8 +84,8 @@ fn an_output_can_be_a_view_beside_its_input() -> Result<()> {
 
 #[test]
 fn threads_that_write_each_others_inputs_take_turns() {
-    let device = device();
-    let [a, b] = [1, 2].map(|seed| noise(seed, 4096, &device));
+    // On a GPU each thread has a stream of its own, and candle does not order them.
+    let [a, b] = [1, 2].map(|seed| noise(seed, 4096, &Device::Cpu));
     let before = [values(&a), values(&b)];
     std::thread::scope(|scope| {
         for (x, y) in [(&a, &b), (&b, &a)] {
@@ -107,11 +107,11 @@ fn bad_arguments_are_named() -> Result<()> {
     let x = Tensor::arange(0f32, 4.0, &device)?;
     let mut copy = |x: Tensor| plan.run::<1>([("x", x.into())]);
     assert_refused(
-        copy(x.to_dtype(DType::F64)?),
+        copy(Tensor::zeros(4, DType::F64, &device)?),
         "`x` is f64, which attnc has no type for",
     );
     assert_refused(
-        copy(x.to_dtype(DType::F16)?),
+        copy(Tensor::zeros(4, DType::F16, &device)?),
         "`x` is f16, but the program needs f32",
     );
     assert_refused(copy(x.unsqueeze(0)?), "`x` has shape [1, 4] of rank 2");
@@ -132,7 +132,7 @@ fn bad_arguments_are_named() -> Result<()> {
     let mut write = |y: Tensor| plan.run::<0>([("x", (&x).into()), ("y", y.into())]);
     assert_refused(write(x.clone()), "`y` is written, but overlaps `x`");
     assert_refused(
-        write(x.sum_all()?.broadcast_as(4)?),
+        write(x.narrow(0, 0, 1)?.broadcast_as(4)?),
         "`y` is written, but it is a broadcast",
     );
     Ok(())
