@@ -119,7 +119,7 @@ mod gpu {
     use candle_core::cuda::cudarc::driver::{DevicePtr, DevicePtrMut};
     use candle_core::{CudaStorage, Result};
 
-    use super::{Block, each_type};
+    use super::Block;
 
     pub fn read(storage: &CudaStorage, then: &mut dyn FnMut(Block) -> Result<()>) -> Result<()> {
         let stream = storage.device.cuda_stream();
