@@ -28,7 +28,7 @@ class Call:
 
     def flops(self) -> int:
         batch, heads, _, depth = self.q.shape
-        return 4 * batch * heads * depth * int(self.visible().sum())
+        return int(4 * batch * heads * depth * int(self.visible().sum()))
 
     def answer(self) -> torch.Tensor:
         """In float32, one head at a time."""

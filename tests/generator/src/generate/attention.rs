@@ -52,7 +52,7 @@ impl Draft {
         };
         self.part("result", |this| {
             this.result(&queries, &text, |this| {
-                drop(this.maybe("overwrite", 6, overwrite))
+                this.maybe("overwrite", 6, overwrite);
             });
         });
     }

@@ -29,7 +29,6 @@ pub(super) struct Side {
     /// Every axis but the last.
     pub dims: Vec<Dim>,
     pub row_axis: usize,
-    pub head_axis: usize,
     /// `i` or `j` is below this.
     pub positions: Dim,
     /// What it adds to the call.
@@ -156,7 +155,6 @@ impl Draft {
         Side {
             dims: vec![rows.clone(), heads.clone()],
             row_axis: 0,
-            head_axis: 1,
             options: vec![format!("{prefix}_offsets = {}", tensor.name)],
             used: spans.map(|row| (0, row)).collect(),
             positions: rows,
@@ -247,7 +245,6 @@ fn four_axes(problem: &Problem, outer: &Dim, heads: &Dim, rows: &Dim) -> Side {
     Side {
         dims,
         row_axis,
-        head_axis,
         positions: rows.clone(),
         options: Vec::new(),
         used: HashSet::new(),
