@@ -102,7 +102,6 @@ fn each_gpu_gets_its_best_target_and_gives_the_references_answer() -> Outcome {
         let mut graph = plan.capture(&mut args)?;
         args.scale = (2.0 * SCALE).into();
         graph.replay(&mut args)?;
-        drop(args);
 
         for (o, scale) in outputs.iter().zip([SCALE, 2.0 * SCALE]) {
             let o = stream.clone_dtoh(o)?;
