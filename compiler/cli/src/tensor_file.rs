@@ -82,7 +82,7 @@ pub fn write<'a>(tensors: impl Iterator<Item = &'a HostTensor>) -> Result<Vec<u8
     }))
 }
 
-/// As [`write`], from each tensor's name, type, shape and bytes.
+/// As [`write()`], from each tensor's name, type, shape and bytes.
 pub fn encode<'a>(
     tensors: impl Iterator<Item = (&'a str, Dtype, Vec<usize>, &'a [u8])>,
 ) -> Result<Vec<u8>> {
