@@ -110,8 +110,23 @@ impl Default for Rows {
 }
 
 impl Reach {
-    pub fn covers(&self, keys: &Range<usize>) -> bool {
-        self.all.start <= keys.start && keys.end <= self.all.end
+    /// The parts of `keys` that some row does not see.
+    pub fn edges(&self, keys: &Range<usize>) -> impl Iterator<Item = Range<usize>> {
+        let start = self.all.start.clamp(keys.start, keys.end);
+        let end = self.all.end.clamp(start, keys.end);
+        [keys.start..start, end..keys.end]
+            .into_iter()
+            .filter(|edge| !edge.is_empty())
+    }
+}
+
+impl Kept {
+    pub fn of(verdicts: &[u8]) -> Kept {
+        match (verdicts.iter()).fold((0, 1), |(any, all), &keep| (any | keep, all & keep)) {
+            (0, _) => Kept::Nothing,
+            (_, 0) => Kept::Some,
+            _ => Kept::All,
+        }
     }
 }
 
@@ -178,32 +193,34 @@ impl Closures {
         }
     }
 
-    /// Evaluates the residual mask for each element of a tile, and judges the first `counted`.
-    pub fn test(&mut self, operands: &Operands, tile: &Tile, counted: usize) -> Kept {
-        let Some(code) = &mut self.residual else {
-            return Kept::All;
-        };
+    /// The residual mask's verdict on each element of a tile that the sieve left undecided.
+    pub fn test(&mut self, operands: &Operands, tile: &Tile) -> &[u8] {
+        let code = self.residual.as_mut().expect("only a mask leaves doubt");
         let extent = aim(code, &self.rows, self.row_side, tile);
         code.run(operands.context, extent);
-        let keep = code.result::<u8>(0)[..counted].iter();
-        match keep.fold((0, 1), |(any, all), &keep| (any | keep, all & keep)) {
-            (0, _) => Kept::Nothing,
-            (_, 0) => Kept::Some,
-            _ => Kept::All,
-        }
+        code.result(0)
     }
 
-    /// Applies the score, and for [`Kept::Some`] the mask of the tile that was last tested.
-    pub fn apply(&mut self, operands: &Operands, tile: &Tile, kept: Kept, scores: &mut [f32]) {
+    /// Applies the score, and the last test's verdicts from position `masked` on.
+    pub fn apply(
+        &mut self,
+        operands: &Operands,
+        tile: &Tile,
+        masked: Option<usize>,
+        scores: &mut [f32],
+    ) {
         if let Some(code) = &mut self.score {
             let extent = aim(code, &self.rows, self.row_side, tile);
             code.transform(operands.context, Var::Score, extent, scores);
         }
-        if let (Kept::Some, Some(code)) = (kept, &self.residual) {
-            let keep = code.result::<u8>(0);
+        if let (Some(first), Some(code)) = (masked, &self.residual) {
+            let keep = &code.result::<u8>(0)[first..];
             with_simd!(operands.context.level, simd => vectorised!(simd, {
+                // A choice between the floats would become a masked store, which is slow.
                 for (score, &keep) in scores.iter_mut().zip(keep) {
-                    *score = if keep != 0 { *score } else { f32::NEG_INFINITY };
+                    let removed = u32::from(keep).wrapping_sub(1);
+                    let bits = score.to_bits() & !removed | f32::NEG_INFINITY.to_bits() & removed;
+                    *score = f32::from_bits(bits);
                 }
             }));
         }

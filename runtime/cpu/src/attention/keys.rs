@@ -8,10 +8,15 @@ use super::operands::{Operand, Operands, Place};
 use super::schedule::Task;
 use crate::code::{Code, Extent, SIDE, Shape};
 
+/// The entries of a page table that are read at a time, if a tile has fewer.
+const ENTRIES: usize = 64;
+
 /// Follows the page table, if there is one.
 #[derive(Clone)]
 pub(super) struct Locator {
     page: Option<Code>,
+    /// The sequence, and those of its pages, whose entries the code holds.
+    known: (usize, Range<usize>),
 }
 
 /// A tile's keys, as runs of consecutive rows.
@@ -30,11 +35,13 @@ impl Locator {
         let page = op.folded.as_ref().and_then(|folded| folded.page);
         Locator {
             page: page.map(|page| Code::new(&program.exprs, &[(page, Shape::Inner)], &shape_of)),
+            known: (0, 0..0),
         }
     }
 
     pub fn forget(&mut self) {
         self.page.iter_mut().for_each(Code::forget);
+        self.known.1 = 0..0;
     }
 
     /// Finds at most [`SIDE`] keys. Those of a page outside the pool are nowhere.
@@ -54,13 +61,19 @@ impl Locator {
             to.0[1].1 = 0;
             return;
         };
-        code.set(Var::Batch, [task.sequence.index as i64]);
-        let slots = operands.k.rows;
+        let (slots, (sequence, known)) = (operands.k.rows, &mut self.known);
         let pages = keys.start / slots..keys.end.div_ceil(slots);
-        code.set(Var::Key, pages.clone().map(|page| (page * slots) as i64));
-        let inner = pages.len();
-        code.run(operands.context, Extent { outer: 1, inner });
-        for ((page, &entry), run) in pages.zip(code.result::<i64>(0)).zip(&mut to.0) {
+        if *sequence != task.sequence.index || pages.start < known.start || pages.end > known.end {
+            let end = (pages.start + ENTRIES).min(task.keys.end.div_ceil(slots));
+            (*sequence, *known) = (task.sequence.index, pages.start..end.max(pages.end));
+            code.set(Var::Batch, [*sequence as i64]);
+            code.set(Var::Key, known.clone().map(|page| (page * slots) as i64));
+            let inner = known.len();
+            code.run(operands.context, Extent { outer: 1, inner });
+        }
+        to.0[pages.len()].1 = 0;
+        let entries = &code.result::<i64>(0)[pages.start - known.start..];
+        for ((page, &entry), run) in pages.zip(entries).zip(&mut to.0) {
             let own = keys.start.max(page * slots)..keys.end.min((page + 1) * slots);
             let outer = usize::try_from(entry)
                 .ok()
@@ -68,7 +81,6 @@ impl Locator {
             let row = own.start - page * slots;
             *run = (outer.map(|outer| Place { outer, head, row }), own.len());
         }
-        to.0[inner].1 = 0;
     }
 }
 

@@ -5,7 +5,6 @@ mod keys;
 mod narrow;
 mod operands;
 mod output;
-mod prefetch;
 mod schedule;
 mod sieve;
 mod stage;
@@ -59,7 +58,7 @@ impl Attender {
         };
         Attender {
             splits: 0,
-            block: scratch.wide.most_rows,
+            block: scratch.wide.most_rows(),
             schedule: Schedule::default(),
             partials: Vec::new(),
             seats: Seats::new(workers, scratch),

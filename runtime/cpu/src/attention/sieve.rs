@@ -37,6 +37,8 @@ pub(super) struct Sieve {
     /// The keys of the window that have not been given out, and the number of their first tile.
     window: Range<usize>,
     tile: usize,
+    /// For `may` and for `must`, the strips of each tile of the window.
+    passed: [[u32; WINDOW]; 2],
 }
 
 impl Column {
@@ -69,6 +71,7 @@ impl Sieve {
             rest: 0..0,
             window: 0..0,
             tile: 0,
+            passed: [[u32::MAX; WINDOW]; 2],
         }
     }
 
@@ -119,15 +122,7 @@ impl Sieve {
             }
             let (width, start) = (self.width, self.window.start);
             let keys = start..self.window.end.min((start / width + 1) * width);
-            let strips = |number| {
-                let Some((verdicts, _)) = &self.tests else {
-                    return Strips(u32::MAX);
-                };
-                let rows = verdicts.result::<u8>(number);
-                let rows = rows.chunks(rows.len() / self.strips).rev();
-                Strips(rows.fold(0, |bits, row| bits << 1 | u32::from(row[self.tile])))
-            };
-            let (may, must) = (strips(0), strips(1));
+            let [may, must] = [0, 1].map(|test| Strips(self.passed[test][self.tile]));
             (self.window.start, self.tile) = (keys.end, self.tile + 1);
             if may.0 != 0 {
                 return Some(Column { keys, may, must });
@@ -160,6 +155,14 @@ impl Sieve {
                 tiles.map(|n| end.min((n + 1) * width) as i64 - 1),
             );
             verdicts.run(operands.context, Extent { outer, inner });
+            for (test, passed) in self.passed.iter_mut().enumerate() {
+                passed.fill(0);
+                for row in verdicts.result::<u8>(test).chunks(inner).rev() {
+                    for (strips, &verdict) in passed.iter_mut().zip(row) {
+                        *strips = *strips << 1 | u32::from(verdict);
+                    }
+                }
+            }
         }
         Some(())
     }

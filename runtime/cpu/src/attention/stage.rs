@@ -15,12 +15,20 @@ pub(super) fn pitch(words: usize) -> usize {
     (words.div_ceil(MAX_LANES) | 1) * MAX_LANES
 }
 
-/// Widens one row.
-pub(super) fn row(level: Level, operand: &Operand, offset: usize, to: &mut [f32]) {
+/// Widens the rows at `offsets`.
+pub(super) fn rows(
+    level: Level,
+    operand: &Operand,
+    offsets: impl Iterator<Item = usize>,
+    to: &mut [f32],
+    pitch: usize,
+) {
     let (tensor, depth) = (&operand.tensor, operand.depth);
-    with_simd!(level, simd => with_float!(tensor.dtype, T => {
-        vectorised!(simd, T::widen(simd, tensor.elements(offset, depth), &mut to[..depth]));
-    }));
+    with_simd!(level, simd => with_float!(tensor.dtype, T => vectorised!(simd, {
+        for (row, offset) in offsets.enumerate() {
+            T::widen(simd, tensor.elements(offset, depth), &mut to[row * pitch..][..depth]);
+        }
+    })));
 }
 
 /// Widens a tile's rows. An absent one is zero.

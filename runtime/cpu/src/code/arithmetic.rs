@@ -6,7 +6,7 @@ use bytemuck::{Pod, Zeroable};
 use super::Register;
 use super::run::first_mut;
 use crate::simd::convert::{Float, with_float};
-use crate::simd::{Simd, math};
+use crate::simd::{Abreast, Simd, math};
 
 #[inline(always)]
 fn map<A: Copy, R: Pod>(x: &[A], to: &mut [u8], f: impl Fn(A) -> R) {
@@ -60,8 +60,14 @@ fn of_integers(op: UnaryOp, x: &[i64], to: &mut [u8]) {
 fn of_floats<S: Simd>(simd: S, op: UnaryOp, padded: &[f32], count: usize, to: &mut [u8]) {
     macro_rules! vectors {
         ($function:path) => {{
-            let to = first_mut::<f32>(to, padded.len()).chunks_exact_mut(S::LANES);
-            for (to, x) in to.zip(padded.chunks_exact(S::LANES)) {
+            let (four, to) = (Abreast::<S, 4>(simd), first_mut::<f32>(to, padded.len()));
+            let mut to = to.chunks_exact_mut(4 * S::LANES);
+            let mut x = padded.chunks_exact(4 * S::LANES);
+            for (to, x) in (&mut to).zip(&mut x) {
+                four.store(to, $function(four, four.load(x)));
+            }
+            let to = to.into_remainder().chunks_exact_mut(S::LANES);
+            for (to, x) in to.zip(x.remainder().chunks_exact(S::LANES)) {
                 simd.store(to, $function(simd, simd.load(x)));
             }
         }};

@@ -2,7 +2,7 @@
 
 use std::arch::x86_64::*;
 
-use super::{Simd, accesses, intrinsics};
+use super::{Lanes, Simd, accesses, intrinsics};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Avx2(());
@@ -16,9 +16,28 @@ impl Avx2 {
     }
 }
 
-impl Simd for Avx2 {
+impl Lanes for Avx2 {
     type Vector = __m256;
     type Mask = __m256;
+
+    intrinsics! {
+        fn splat(x: f32) -> __m256 = _mm256_set1_ps(x);
+        fn add(a: __m256, b: __m256) -> __m256 = _mm256_add_ps(a, b);
+        fn sub(a: __m256, b: __m256) -> __m256 = _mm256_sub_ps(a, b);
+        fn mul(a: __m256, b: __m256) -> __m256 = _mm256_mul_ps(a, b);
+        fn div(a: __m256, b: __m256) -> __m256 = _mm256_div_ps(a, b);
+        fn mul_add(a: __m256, b: __m256, c: __m256) -> __m256 = _mm256_fmadd_ps(a, b, c);
+        fn max(a: __m256, b: __m256) -> __m256 = _mm256_max_ps(a, b);
+        fn at_least(x: __m256, bound: __m256) -> __m256 = _mm256_max_ps(bound, x);
+        fn at_most(x: __m256, bound: __m256) -> __m256 = _mm256_min_ps(bound, x);
+        fn low_bits_as_exponent(x: __m256) -> __m256 =
+            _mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256(x)));
+        fn less(a: __m256, b: __m256) -> __m256 = _mm256_cmp_ps::<_CMP_LT_OQ>(a, b);
+        fn select(mask: __m256, yes: __m256, no: __m256) -> __m256 = _mm256_blendv_ps(no, yes, mask);
+    }
+}
+
+impl Simd for Avx2 {
     const LANES: usize = 8;
     const REGISTERS: usize = 16;
 
@@ -33,22 +52,11 @@ impl Simd for Avx2 {
     }
 
     intrinsics! {
-        fn splat(x: f32) -> __m256 = _mm256_set1_ps(x);
-        fn add(a: __m256, b: __m256) -> __m256 = _mm256_add_ps(a, b);
-        fn sub(a: __m256, b: __m256) -> __m256 = _mm256_sub_ps(a, b);
-        fn mul(a: __m256, b: __m256) -> __m256 = _mm256_mul_ps(a, b);
-        fn div(a: __m256, b: __m256) -> __m256 = _mm256_div_ps(a, b);
-        fn mul_add(a: __m256, b: __m256, c: __m256) -> __m256 = _mm256_fmadd_ps(a, b, c);
-        fn max(a: __m256, b: __m256) -> __m256 = _mm256_max_ps(a, b);
-        fn low_bits_as_exponent(x: __m256) -> __m256 =
-            _mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256(x)));
+        fn any(mask: __m256) -> bool = _mm256_movemask_ps(mask) != 0;
         fn halves(x: __m256) -> [__m256; 2] = {
             let low = _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_castps_si256(x)));
             [low, _mm256_and_ps(x, _mm256_castsi256_ps(_mm256_set1_epi32(!0xffff)))]
         };
-        fn less(a: __m256, b: __m256) -> __m256 = _mm256_cmp_ps::<_CMP_LT_OQ>(a, b);
-        fn select(mask: __m256, yes: __m256, no: __m256) -> __m256 = _mm256_blendv_ps(no, yes, mask);
-        fn unless(mask: __m256, x: __m256) -> __m256 = _mm256_andnot_ps(mask, x);
         fn sums(v: [__m256; 4]) -> [f32; 4] = {
             let ab = _mm256_add_ps(_mm256_unpacklo_ps(v[0], v[1]), _mm256_unpackhi_ps(v[0], v[1]));
             let cd = _mm256_add_ps(_mm256_unpacklo_ps(v[2], v[3]), _mm256_unpackhi_ps(v[2], v[3]));

@@ -3,7 +3,7 @@
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
-use super::{Simd, accesses, intrinsics};
+use super::{Lanes, Simd, accesses, intrinsics};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Avx512(());
@@ -53,9 +53,29 @@ impl Avx512Bf16 {
     }
 }
 
-impl Simd for Avx512 {
+impl Lanes for Avx512 {
     type Vector = __m512;
     type Mask = __mmask16;
+
+    intrinsics! {
+        fn splat(x: f32) -> __m512 = _mm512_set1_ps(x);
+        fn add(a: __m512, b: __m512) -> __m512 = _mm512_add_ps(a, b);
+        fn sub(a: __m512, b: __m512) -> __m512 = _mm512_sub_ps(a, b);
+        fn mul(a: __m512, b: __m512) -> __m512 = _mm512_mul_ps(a, b);
+        fn div(a: __m512, b: __m512) -> __m512 = _mm512_div_ps(a, b);
+        fn mul_add(a: __m512, b: __m512, c: __m512) -> __m512 = _mm512_fmadd_ps(a, b, c);
+        fn max(a: __m512, b: __m512) -> __m512 = _mm512_max_ps(a, b);
+        fn at_least(x: __m512, bound: __m512) -> __m512 = _mm512_max_ps(bound, x);
+        fn at_most(x: __m512, bound: __m512) -> __m512 = _mm512_min_ps(bound, x);
+        fn low_bits_as_exponent(x: __m512) -> __m512 =
+            _mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_castps_si512(x)));
+        fn less(a: __m512, b: __m512) -> __mmask16 = _mm512_cmp_ps_mask::<_CMP_LT_OQ>(a, b);
+        fn select(mask: __mmask16, yes: __m512, no: __m512) -> __m512 =
+            _mm512_mask_blend_ps(mask, no, yes);
+    }
+}
+
+impl Simd for Avx512 {
     const LANES: usize = 16;
     const REGISTERS: usize = 32;
 
@@ -70,22 +90,11 @@ impl Simd for Avx512 {
     }
 
     intrinsics! {
-        fn splat(x: f32) -> __m512 = _mm512_set1_ps(x);
-        fn add(a: __m512, b: __m512) -> __m512 = _mm512_add_ps(a, b);
-        fn sub(a: __m512, b: __m512) -> __m512 = _mm512_sub_ps(a, b);
-        fn mul(a: __m512, b: __m512) -> __m512 = _mm512_mul_ps(a, b);
-        fn div(a: __m512, b: __m512) -> __m512 = _mm512_div_ps(a, b);
-        fn mul_add(a: __m512, b: __m512, c: __m512) -> __m512 = _mm512_fmadd_ps(a, b, c);
-        fn max(a: __m512, b: __m512) -> __m512 = _mm512_max_ps(a, b);
-        fn low_bits_as_exponent(x: __m512) -> __m512 =
-            _mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_castps_si512(x)));
+        fn any(mask: __mmask16) -> bool = _cvtmask16_u32(mask) != 0;
         fn halves(x: __m512) -> [__m512; 2] = {
             let low = _mm512_castsi512_ps(_mm512_slli_epi32::<16>(_mm512_castps_si512(x)));
             [low, _mm512_and_ps(x, _mm512_castsi512_ps(_mm512_set1_epi32(!0xffff)))]
         };
-        fn less(a: __m512, b: __m512) -> __mmask16 = _mm512_cmp_ps_mask::<_CMP_LT_OQ>(a, b);
-        fn select(mask: __mmask16, yes: __m512, no: __m512) -> __m512 =
-            _mm512_mask_blend_ps(mask, no, yes);
         fn sums(v: [__m512; 4]) -> [f32; 4] = {
             let ab = _mm512_add_ps(_mm512_unpacklo_ps(v[0], v[1]), _mm512_unpackhi_ps(v[0], v[1]));
             let cd = _mm512_add_ps(_mm512_unpacklo_ps(v[2], v[3]), _mm512_unpackhi_ps(v[2], v[3]));

@@ -1,8 +1,8 @@
 //! Exponentials and sines. All of them pass a NaN on.
 
-use std::f32::consts::LOG2_E;
+use std::f32::consts::{LN_2, LOG2_E};
 
-use super::Simd;
+use super::Lanes;
 
 /// Adding it rounds a small float to an integer, and leaves that as an exponent in the low bits.
 const ROUNDER: f32 = 1.5 * (1 << 23) as f32 + 127.0;
@@ -16,51 +16,58 @@ const LONG: [f32; 6] = [
     0.009618238,
     0.055503573,
     0.24022649,
-    std::f32::consts::LN_2,
+    LN_2,
 ];
 
 /// [`sine`] takes angles up to this size.
 pub(crate) const LARGEST_ANGLE: f32 = (1 << 24) as f32;
 
+/// The polynomial's value times `gain`.
 #[inline(always)]
-fn polynomial<S: Simd, const N: usize>(simd: S, terms: [f32; N], x: S::Vector) -> S::Vector {
-    let mut sum = simd.splat(terms[0]);
+fn polynomial<S: Lanes, const N: usize>(
+    simd: S,
+    terms: [f32; N],
+    gain: f32,
+    x: S::Vector,
+) -> S::Vector {
+    let mut sum = simd.splat(terms[0] * gain);
     for &term in &terms[1..] {
-        sum = simd.mul_add(sum, x, simd.splat(term));
+        sum = simd.mul_add(sum, x, simd.splat(term * gain));
     }
     sum
 }
 
-/// Splits `x * factor` into the nearest integer, with [`ROUNDER`] added, and the rest.
+/// Splits `x * factor` into the nearest integer, with `rounder` added, and the rest.
 #[inline(always)]
-fn split<S: Simd>(simd: S, x: S::Vector, factor: f32) -> (S::Vector, S::Vector) {
-    let (factor, rounder) = (simd.splat(factor), simd.splat(ROUNDER));
+fn split<S: Lanes>(simd: S, x: S::Vector, factor: f32, rounder: f32) -> (S::Vector, S::Vector) {
+    let (factor, rounder) = (simd.splat(factor), simd.splat(rounder));
     let whole = simd.mul_add(x, factor, rounder);
     (whole, simd.mul_add(x, factor, simd.sub(rounder, whole)))
 }
 
 #[inline(always)]
-fn clamp<S: Simd>(simd: S, x: S::Vector, bound: f32) -> S::Vector {
-    let (low, high) = (simd.splat(-bound), simd.splat(bound));
-    let x = simd.select(simd.less(x, low), low, x);
-    simd.select(simd.less(high, x), high, x)
+fn clamp<S: Lanes>(simd: S, x: S::Vector, bound: f32) -> S::Vector {
+    simd.at_most(simd.at_least(x, simd.splat(-bound)), simd.splat(bound))
 }
 
 /// `e^x` for `x <= 0`. It is 0 below 1e-30, since subnormal products would be slow.
 #[inline(always)]
-pub(crate) fn weight<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
-    let (whole, rest) = split(simd, x, LOG2_E);
-    let digits = simd.mul_add(polynomial(simd, SHORT, rest), rest, simd.splat(1.0));
-    let power = simd.mul(digits, simd.low_bits_as_exponent(whole));
-    simd.unless(simd.less(x, simd.splat(-69.0)), power)
+pub(crate) fn weight<S: Lanes>(simd: S, x: S::Vector) -> S::Vector {
+    // The exponent is 27 too low and the digits make up for it, so 2^-100 has the bits of zero.
+    const RAISED: f32 = (1 << 27) as f32;
+    let x = simd.at_least(x, simd.splat(-100.0 * LN_2));
+    let (whole, rest) = split(simd, x, LOG2_E, ROUNDER - 27.0);
+    let excess = polynomial(simd, SHORT, RAISED, rest);
+    let digits = simd.mul_add(excess, rest, simd.splat(RAISED));
+    simd.mul(digits, simd.low_bits_as_exponent(whole))
 }
 
 /// `2^(x * factor)`. It scales in two steps, to overflow and underflow as a float does.
 #[inline(always)]
-fn power<S: Simd>(simd: S, x: S::Vector, factor: f32) -> S::Vector {
+fn power<S: Lanes>(simd: S, x: S::Vector, factor: f32) -> S::Vector {
     let rounder = simd.splat(ROUNDER);
-    let (whole, rest) = split(simd, clamp(simd, x, 160.0), factor);
-    let digits = simd.mul_add(polynomial(simd, LONG, rest), rest, simd.splat(1.0));
+    let (whole, rest) = split(simd, clamp(simd, x, 160.0), factor, ROUNDER);
+    let digits = simd.mul_add(polynomial(simd, LONG, 1.0, rest), rest, simd.splat(1.0));
     let half = simd.mul_add(simd.sub(whole, rounder), simd.splat(0.5), rounder);
     let other = simd.add(simd.sub(whole, half), rounder);
     let digits = simd.mul(digits, simd.low_bits_as_exponent(half));
@@ -68,27 +75,27 @@ fn power<S: Simd>(simd: S, x: S::Vector, factor: f32) -> S::Vector {
 }
 
 #[inline(always)]
-pub(crate) fn exp2<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
+pub(crate) fn exp2<S: Lanes>(simd: S, x: S::Vector) -> S::Vector {
     power(simd, x, 1.0)
 }
 
 #[inline(always)]
-pub(crate) fn exp<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
+pub(crate) fn exp<S: Lanes>(simd: S, x: S::Vector) -> S::Vector {
     power(simd, x, LOG2_E)
 }
 
 #[inline(always)]
-pub(crate) fn sigmoid<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
+pub(crate) fn sigmoid<S: Lanes>(simd: S, x: S::Vector) -> S::Vector {
     let one = simd.splat(1.0);
     simd.div(one, simd.add(one, power(simd, x, -LOG2_E)))
 }
 
 /// By way of `e^2x - 1`, which keeps its relative accuracy near 0: a soft cap multiplies the error.
 #[inline(always)]
-pub(crate) fn tanh<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
-    let (whole, rest) = split(simd, clamp(simd, x, 15.0), 2.0 * LOG2_E);
+pub(crate) fn tanh<S: Lanes>(simd: S, x: S::Vector) -> S::Vector {
+    let (whole, rest) = split(simd, clamp(simd, x, 15.0), 2.0 * LOG2_E, ROUNDER);
     let scale = simd.low_bits_as_exponent(whole);
-    let excess = simd.mul(polynomial(simd, LONG, rest), rest);
+    let excess = simd.mul(polynomial(simd, LONG, 1.0, rest), rest);
     let less_one = simd.mul_add(excess, scale, simd.sub(scale, simd.splat(1.0)));
     simd.div(less_one, simd.add(less_one, simd.splat(2.0)))
 }

@@ -5,6 +5,7 @@
 //! vectorise plain loops for that instruction set.
 #![allow(unsafe_code)]
 
+mod abreast;
 #[cfg(target_arch = "x86_64")]
 mod avx2;
 #[cfg(target_arch = "x86_64")]
@@ -18,6 +19,7 @@ mod portable;
 
 #[cfg(target_arch = "x86_64")]
 pub(crate) use self::{avx2::Avx2, avx512::Avx512, avx512::Avx512Bf16};
+pub(crate) use abreast::Abreast;
 #[cfg(target_arch = "aarch64")]
 pub(crate) use neon::Neon;
 pub(crate) use portable::Portable;
@@ -64,17 +66,10 @@ use accesses;
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 use intrinsics;
 
-/// Vectors of f32. A pointer must be valid for [`Simd::LANES`] elements. That of [`Simd::read`]
-/// need not be aligned.
-pub(crate) trait Simd: Copy + Send + Sync {
+/// Arithmetic on vectors of f32, lane by lane.
+pub(crate) trait Lanes: Copy {
     type Vector: Copy;
     type Mask: Copy;
-    const LANES: usize;
-    /// How many vector registers there are, which sets the products' blocking.
-    const REGISTERS: usize;
-
-    /// See [`vectorised!`].
-    fn enable<R>(self, work: impl FnOnce() -> R) -> R;
 
     fn splat(self, x: f32) -> Self::Vector;
     fn add(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
@@ -85,10 +80,27 @@ pub(crate) trait Simd: Copy + Send + Sync {
     fn mul_add(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
     /// Gives `b` where `a` is NaN.
     fn max(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// Keeps an `x` that is NaN.
+    fn at_least(self, x: Self::Vector, bound: Self::Vector) -> Self::Vector;
+    /// Keeps an `x` that is NaN.
+    fn at_most(self, x: Self::Vector, bound: Self::Vector) -> Self::Vector;
     /// Moves the lowest bits to where the exponent is.
     fn low_bits_as_exponent(self, x: Self::Vector) -> Self::Vector;
     fn less(self, a: Self::Vector, b: Self::Vector) -> Self::Mask;
     fn select(self, mask: Self::Mask, yes: Self::Vector, no: Self::Vector) -> Self::Vector;
+}
+
+/// An instruction set. A pointer must be valid for [`Simd::LANES`] elements. That of
+/// [`Simd::read`] need not be aligned.
+pub(crate) trait Simd: Lanes + Send + Sync {
+    const LANES: usize;
+    /// How many vector registers there are, which sets the products' blocking.
+    const REGISTERS: usize;
+
+    /// See [`vectorised!`].
+    fn enable<R>(self, work: impl FnOnce() -> R) -> R;
+
+    fn any(self, mask: Self::Mask) -> bool;
     /// The low and the high bf16 of each lane.
     fn halves(self, x: Self::Vector) -> [Self::Vector; 2];
     /// The sum of each vector's lanes.
@@ -108,12 +120,6 @@ pub(crate) trait Simd: Copy + Send + Sync {
                 to[column * to_pitch + row] = from[row * from_pitch + column];
             }
         }
-    }
-
-    /// Zero where the mask holds.
-    #[inline(always)]
-    fn unless(self, mask: Self::Mask, x: Self::Vector) -> Self::Vector {
-        self.select(mask, self.splat(0.0), x)
     }
 
     /// The first lanes of a slice.

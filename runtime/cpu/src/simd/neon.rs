@@ -3,7 +3,7 @@
 use std::arch::aarch64::*;
 use std::arch::asm;
 
-use super::{Simd, accesses, intrinsics};
+use super::{Lanes, Simd, accesses, intrinsics};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Neon(());
@@ -28,16 +28,9 @@ impl Neon {
     }
 }
 
-impl Simd for Neon {
+impl Lanes for Neon {
     type Vector = float32x4_t;
     type Mask = uint32x4_t;
-    const LANES: usize = 4;
-    const REGISTERS: usize = 32;
-
-    #[inline]
-    fn enable<R>(self, work: impl FnOnce() -> R) -> R {
-        work()
-    }
 
     intrinsics! {
         fn splat(x: f32) -> float32x4_t = vdupq_n_f32(x);
@@ -47,16 +40,32 @@ impl Simd for Neon {
         fn div(a: float32x4_t, b: float32x4_t) -> float32x4_t = vdivq_f32(a, b);
         fn mul_add(a: float32x4_t, b: float32x4_t, c: float32x4_t) -> float32x4_t = vfmaq_f32(c, a, b);
         fn max(a: float32x4_t, b: float32x4_t) -> float32x4_t = vmaxnmq_f32(a, b);
+        fn at_least(x: float32x4_t, bound: float32x4_t) -> float32x4_t = vmaxq_f32(x, bound);
+        fn at_most(x: float32x4_t, bound: float32x4_t) -> float32x4_t = vminq_f32(x, bound);
         fn low_bits_as_exponent(x: float32x4_t) -> float32x4_t =
             vreinterpretq_f32_u32(vshlq_n_u32::<23>(vreinterpretq_u32_f32(x)));
+        fn less(a: float32x4_t, b: float32x4_t) -> uint32x4_t = vcltq_f32(a, b);
+        fn select(mask: uint32x4_t, yes: float32x4_t, no: float32x4_t) -> float32x4_t =
+            vbslq_f32(mask, yes, no);
+    }
+}
+
+impl Simd for Neon {
+    const LANES: usize = 4;
+    const REGISTERS: usize = 32;
+
+    #[inline]
+    fn enable<R>(self, work: impl FnOnce() -> R) -> R {
+        work()
+    }
+
+    intrinsics! {
+        fn any(mask: uint32x4_t) -> bool = vmaxvq_u32(mask) != 0;
         fn halves(x: float32x4_t) -> [float32x4_t; 2] = {
             let bits = vreinterpretq_u32_f32(x);
             let (low, high) = (vshlq_n_u32::<16>(bits), vandq_u32(bits, vdupq_n_u32(!0xffff)));
             [vreinterpretq_f32_u32(low), vreinterpretq_f32_u32(high)]
         };
-        fn less(a: float32x4_t, b: float32x4_t) -> uint32x4_t = vcltq_f32(a, b);
-        fn select(mask: uint32x4_t, yes: float32x4_t, no: float32x4_t) -> float32x4_t =
-            vbslq_f32(mask, yes, no);
         fn sums(v: [float32x4_t; 4]) -> [f32; 4] = {
             let sums = vpaddq_f32(vpaddq_f32(v[0], v[1]), vpaddq_f32(v[2], v[3]));
             std::mem::transmute::<float32x4_t, [f32; 4]>(sums)

@@ -5,7 +5,7 @@ use std::array::from_fn;
 use attnc_ir::DType;
 use half::{bf16, f16};
 
-use super::{Simd, accesses};
+use super::{Lanes, Simd, accesses};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Portable;
@@ -24,16 +24,9 @@ macro_rules! lanewise {
     )*};
 }
 
-impl Simd for Portable {
+impl Lanes for Portable {
     type Vector = Vector;
     type Mask = [bool; 4];
-    const LANES: usize = 4;
-    const REGISTERS: usize = 16;
-
-    #[inline]
-    fn enable<R>(self, work: impl FnOnce() -> R) -> R {
-        work()
-    }
 
     lanewise! {
         fn add(a, b) = a + b;
@@ -42,21 +35,14 @@ impl Simd for Portable {
         fn div(a, b) = a / b;
         fn mul_add(a, b, c) = a * b + c;
         fn max(a, b) = if a > b { a } else { b };
+        fn at_least(x, bound) = if bound > x { bound } else { x };
+        fn at_most(x, bound) = if bound < x { bound } else { x };
         fn low_bits_as_exponent(x) = f32::from_bits(x.to_bits() << 23);
     }
 
     #[inline(always)]
     fn splat(self, x: f32) -> Vector {
         [x; 4]
-    }
-
-    #[inline(always)]
-    fn halves(self, x: Vector) -> [Vector; 2] {
-        let bits = x.map(f32::to_bits);
-        [
-            bits.map(|x| f32::from_bits(x << 16)),
-            bits.map(|x| f32::from_bits(x & !0xffff)),
-        ]
     }
 
     #[inline(always)]
@@ -67,6 +53,30 @@ impl Simd for Portable {
     #[inline(always)]
     fn select(self, mask: [bool; 4], yes: Vector, no: Vector) -> Vector {
         from_fn(|lane| if mask[lane] { yes[lane] } else { no[lane] })
+    }
+}
+
+impl Simd for Portable {
+    const LANES: usize = 4;
+    const REGISTERS: usize = 16;
+
+    #[inline]
+    fn enable<R>(self, work: impl FnOnce() -> R) -> R {
+        work()
+    }
+
+    #[inline(always)]
+    fn any(self, mask: [bool; 4]) -> bool {
+        mask.contains(&true)
+    }
+
+    #[inline(always)]
+    fn halves(self, x: Vector) -> [Vector; 2] {
+        let bits = x.map(f32::to_bits);
+        [
+            bits.map(|x| f32::from_bits(x << 16)),
+            bits.map(|x| f32::from_bits(x & !0xffff)),
+        ]
     }
 
     #[inline(always)]

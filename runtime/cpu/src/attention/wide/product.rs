@@ -1,21 +1,16 @@
 //! The register-blocked product that gives both the scores and the weighted values.
 #![allow(unsafe_code)]
 
+use super::fetch::Fetcher;
 use crate::Level;
-use crate::attention::prefetch::Prefetcher;
 use crate::level::{Pairs, with_simd};
-use crate::simd::{Simd, vectorised};
-
-/// The bytes that are prefetched for each block of lines.
-const FETCHED: usize = 512;
+use crate::simd::{Lanes, Simd, vectorised};
 
 /// Each line of the result is a weighted sum of the lines of `right`, one for each *step*. A line
 /// is a strip of two vectors.
-#[derive(Clone, Copy)]
 pub(super) struct Product<'a> {
-    /// The weights, in rows that are `pitch` apart.
-    pub left: &'a [f32],
-    pub pitch: usize,
+    /// The weights, and the distance between their rows.
+    pub left: (&'a [f32], usize),
     pub right: &'a [f32],
     pub kind: Kind<'a>,
 }
@@ -31,13 +26,7 @@ pub(super) enum Kind<'a> {
 impl Product<'_> {
     /// `result` has an even number of lines. With `pairs`, each float of `left` and `right` is the
     /// bits of two bf16.
-    pub fn run(
-        self,
-        level: Level,
-        pairs: Option<Pairs>,
-        ahead: &mut Prefetcher,
-        result: &mut [f32],
-    ) {
+    pub fn run(&self, level: Level, pairs: Option<Pairs>, ahead: &mut Fetcher, result: &mut [f32]) {
         match pairs {
             None => with_simd!(level, simd => vectorised!(simd, {
                 self.blocks(simd, #[inline(always)] |a, b, c| simd.mul_add(a, b, c), ahead, result);
@@ -58,10 +47,10 @@ impl Product<'_> {
 
     #[inline(always)]
     fn blocks<S: Simd>(
-        self,
+        &self,
         simd: S,
         multiply_add: impl Fn(S::Vector, S::Vector, S::Vector) -> S::Vector + Copy,
-        ahead: &mut Prefetcher,
+        ahead: &mut Fetcher,
         result: &mut [f32],
     ) {
         // Each kind gets loops of its own, in which one pitch is a constant.
@@ -70,7 +59,7 @@ impl Product<'_> {
                 let scale = simd.splat(scale);
                 self.lines(
                     simd,
-                    (self.pitch, 1),
+                    (self.left.1, 1),
                     multiply_add,
                     #[inline(always)]
                     |_, _, sum| simd.mul(sum, scale),
@@ -82,7 +71,7 @@ impl Product<'_> {
                 let decay = [simd.load(decay), simd.load(&decay[S::LANES..])];
                 self.lines(
                     simd,
-                    (1, self.pitch),
+                    (1, self.left.1),
                     multiply_add,
                     #[inline(always)]
                     |half, old, sum| simd.mul_add(old, decay[half], sum),
@@ -95,18 +84,18 @@ impl Product<'_> {
 
     #[inline(always)]
     fn lines<S: Simd>(
-        self,
+        &self,
         simd: S,
         pitches: (usize, usize),
         multiply_add: impl Fn(S::Vector, S::Vector, S::Vector) -> S::Vector + Copy,
         finish: impl Fn(usize, S::Vector, S::Vector) -> S::Vector,
-        ahead: &mut Prefetcher,
+        ahead: &mut Fetcher,
         result: &mut [f32],
     ) {
         let (width, mut line) = (2 * S::LANES, 0);
         macro_rules! block {
             ($lines:literal) => {{
-                let left = &self.left[line * pitches.0..];
+                let left = &self.left.0[line * pitches.0..];
                 let sums = sums::<S, $lines>(simd, multiply_add, left, pitches, self.right);
                 let places = &mut result[line * width..][..$lines * width];
                 for (n, &sum) in sums.as_flattened().iter().enumerate() {
@@ -117,11 +106,12 @@ impl Product<'_> {
             }};
         }
         while line < result.len() / width {
-            ahead.advance(FETCHED);
+            ahead.advance(S::LANES);
             // Under four lines, the sums would wait for each other.
             line += match result.len() / width - line {
                 8 | 12.. if S::REGISTERS > 16 => block!(8),
-                6 | 10.. => block!(6),
+                5 | 10 => block!(5),
+                6 | 11.. => block!(6),
                 4.. => block!(4),
                 _ => block!(2),
             };
@@ -129,14 +119,14 @@ impl Product<'_> {
     }
 
     /// What the instruction for pairs gives, so that any processor can test the code around it.
-    fn emulate(self, width: usize, result: &mut [f32]) {
+    fn emulate(&self, width: usize, result: &mut [f32]) {
         let halves = |x: f32| [x.to_bits() << 16, x.to_bits() & !0xffff].map(f32::from_bits);
         let (line_pitch, step_pitch) = match self.kind {
-            Kind::Scores { .. } => (self.pitch, 1),
-            Kind::Values { .. } => (1, self.pitch),
+            Kind::Scores { .. } => (self.left.1, 1),
+            Kind::Values { .. } => (1, self.left.1),
         };
         for (n, result) in result.iter_mut().enumerate() {
-            let (left, mut sum) = (&self.left[n / width * line_pitch..], 0.0);
+            let (left, mut sum) = (&self.left.0[n / width * line_pitch..], 0.0);
             for (step, right) in self.right.chunks_exact(width).enumerate() {
                 let (a, b) = (halves(left[step * step_pitch]), halves(right[n % width]));
                 sum += a[1] * b[1] + a[0] * b[0];

@@ -2,7 +2,7 @@
 
 use crate::Level;
 use crate::level::with_simd;
-use crate::simd::{MAX_LANES, Simd, math, vectorised};
+use crate::simd::{Abreast, Lanes, MAX_LANES, Simd, math, vectorised};
 
 /// The most rows in a strip.
 pub(super) const MAX_STRIP: usize = 2 * MAX_LANES;
@@ -52,31 +52,24 @@ fn weigh_with<S: Simd>(
     sums: &mut [f32],
     scores: &mut [f32],
 ) -> [f32; MAX_STRIP] {
-    let old = [simd.load(tops), simd.load(&tops[S::LANES..])];
+    let (two, four) = (Abreast::<S, 2>(simd), Abreast::<S, 4>(simd));
+    let old = two.load(tops);
     let mut most = [old[0], old[1], old[0], old[1]];
     for lines in scores.chunks_exact(4 * S::LANES) {
-        for (n, most) in most.iter_mut().enumerate() {
-            *most = simd.max(simd.load(&lines[n * S::LANES..]), *most);
-        }
+        most = four.max(four.load(lines), most);
     }
-    let top = [simd.max(most[0], most[2]), simd.max(most[1], most[3])];
-    let mut added = [simd.splat(0.0); 2];
-    for line in scores.chunks_exact_mut(2 * S::LANES) {
-        for half in 0..2 {
-            let place = &mut line[half * S::LANES..];
-            let weight = math::weight(simd, simd.sub(simd.load(place), top[half]));
-            added[half] = simd.add(added[half], weight);
-            simd.store(place, weight);
-        }
+    let top = two.max([most[0], most[1]], [most[2], most[3]]);
+    let decay = math::weight(two, two.sub(old, top));
+    let (twice, mut added) = ([top[0], top[1], top[0], top[1]], two.splat(0.0));
+    for lines in scores.chunks_exact_mut(4 * S::LANES) {
+        let weights @ [a, b, c, d] = math::weight(four, four.sub(four.load(lines), twice));
+        added = two.add(added, two.add([a, b], [c, d]));
+        four.store(lines, weights);
     }
     let mut decays = [0.0; MAX_STRIP];
-    for (half, at) in [0, S::LANES].into_iter().enumerate() {
-        let decay = math::weight(simd, simd.sub(old[half], top[half]));
-        let sum = simd.mul_add(simd.load(&sums[at..]), decay, added[half]);
-        simd.store(&mut sums[at..], sum);
-        simd.store(&mut tops[at..], top[half]);
-        simd.store(&mut decays[at..], decay);
-    }
+    two.store(sums, two.mul_add(two.load(sums), decay, added));
+    two.store(tops, top);
+    two.store(&mut decays, decay);
     decays
 }
 
