@@ -115,6 +115,41 @@ fn long_blocks_and_the_largest_depth_match_the_reference() {
     dense("f16", "2, 2, 1, 576", "2, 1, 140, 576", "kv_len = len").check();
 }
 
+/// Dense f32 tiles are read in place, unless a length or a depth is odd.
+#[test]
+fn masks_that_empty_a_tiles_ends_match_the_reference() {
+    for (keys, depth) in [(192, 32), (131, 32), (192, 7)] {
+        for mask in [
+            "j % 64 == 37",
+            "j % 64 > 20 && j % 64 < 41",
+            "(i + j) % 90 < 3",
+        ] {
+            let (q, kv) = (
+                format!("2, 1, 70, {depth}"),
+                format!("2, 1, {keys}, {depth}"),
+            );
+            dense("f32", &q, &kv, &format!("mask = |i, j| {mask}")).check();
+        }
+    }
+}
+
+/// Each count of rows has its own blocks, and each count of vectors its own last loops.
+#[test]
+fn every_block_of_the_decoding_kernel_matches_the_reference() {
+    for (ty, rows) in ["bf16", "f32"]
+        .into_iter()
+        .flat_map(|ty| [1, 2, 7].map(|n| (ty, n)))
+    {
+        for depth in [8, 24, 48, 56, 112] {
+            let (q, kv) = (
+                format!("2, {rows}, 1, {depth}"),
+                format!("2, 1, 141, {depth}"),
+            );
+            dense(ty, &q, &kv, "kv_len = len").check();
+        }
+    }
+}
+
 #[test]
 fn extreme_logits_stay_finite() {
     for q in ["2, 1, 1, 16", "2, 1, 40, 16"] {
@@ -147,11 +182,11 @@ fn unused_slots_and_masked_keys_change_no_bit() {
             let old = case.tensor(name).clone();
             case.tensor(name).fill(|n| {
                 let (b, j) = (n / 16 / 200, n / 16 % 200);
-                let unused = j >= [131, 7][b] || (name == "k" && j % 5 == 1);
-                if unused {
-                    Scalar::Float(f32::NAN)
-                } else {
-                    old.get(n)
+                match (j >= [131, 7][b], j % 5 == 1) {
+                    (false, false) => old.get(n),
+                    // Any weight above zero would show this.
+                    (false, true) if name == "v" => Scalar::Float(3e38),
+                    _ => Scalar::Float(f32::NAN),
                 }
             });
         }

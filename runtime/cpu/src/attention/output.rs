@@ -6,11 +6,11 @@ use attnc_ir::{Attention, Program, Var};
 
 use super::closures::{Rows, sequence_variables};
 use super::operands::{Operands, Place};
-use super::schedule::{Schedule, Task};
-use crate::code::gather::Values;
+use super::schedule::{Schedule, Sequence, Task};
 use crate::code::{Code, Extent, SIDE, Shape};
 use crate::elementwise;
 use crate::level::with_simd;
+use crate::simd::convert::{Float, with_float};
 use crate::simd::{Simd, vectorised};
 
 /// The softmax of a row so far. `top` starts as the lowest float, so it is never infinite.
@@ -35,6 +35,27 @@ pub(super) struct Destination<'a> {
 pub(super) struct Output {
     sink: Option<Code>,
     epilogue: Option<Code>,
+}
+
+/// What a task has summed for some consecutive rows.
+pub(super) struct Sums<'a> {
+    /// The first row's number in the task.
+    pub first: usize,
+    pub totals: &'a [Totals],
+    /// The weighted values, in rows that are `pitch` apart.
+    pub values: &'a mut [f32],
+    pub pitch: usize,
+}
+
+impl<'a> Sums<'a> {
+    pub fn one(row: usize, totals: &'a Totals, values: &'a mut [f32]) -> Self {
+        Sums {
+            first: row,
+            totals: std::slice::from_ref(totals),
+            pitch: values.len(),
+            values,
+        }
+    }
 }
 
 impl Totals {
@@ -71,22 +92,19 @@ impl Output {
         (self.sink.iter_mut().chain(&mut self.epilogue)).for_each(Code::forget);
     }
 
-    /// Takes what a task has summed for one of its rows.
-    pub fn deliver(
-        &mut self,
-        to: Destination,
-        (task, rows, row): (&Task, &Rows, usize),
-        totals: Totals,
-        values: &mut [f32],
-    ) {
+    /// Writes rows, or keeps them as partial results if the task has only a part of the keys.
+    pub fn deliver(&mut self, to: Destination, task: &Task, rows: &Rows, sums: Sums) {
         if task.sequence.parts == 1 {
-            return self.finish(to, (task, rows, row), totals, values);
+            return self.finish(to, task, rows, sums);
         }
-        let first = task.sequence.partial(task.kv_head, task.rows.start + row);
-        let (head, tail) = to.partial(first + task.part).split_at(Totals::WORDS);
-        for (words, floats) in [(head, &[totals.top, totals.sum][..]), (tail, values)] {
-            for (word, x) in words.iter().zip(floats) {
-                word.store(x.to_bits(), Relaxed);
+        for (n, totals) in sums.totals.iter().enumerate() {
+            let first = (task.sequence).partial(task.kv_head, task.rows.start + sums.first + n);
+            let (head, tail) = to.partial(first + task.part).split_at(Totals::WORDS);
+            let values = &sums.values[n * sums.pitch..];
+            for (words, floats) in [(head, &[totals.top, totals.sum][..]), (tail, values)] {
+                for (word, x) in words.iter().zip(floats) {
+                    word.store(x.to_bits(), Relaxed);
+                }
             }
         }
     }
@@ -107,84 +125,110 @@ impl Output {
                     *value += weight * float(word);
                 }
             }
-            self.finish(to, (task, rows, row), Totals { top, sum }, values);
+            self.finish(to, task, rows, Sums::one(row, &Totals { top, sum }, values));
         }
     }
 
     /// Writes every head of a row of the result, if no sequence has it.
     pub fn clear(&mut self, to: Destination, outer: usize, row: usize, values: &mut [f32]) {
-        if to.schedule.owner(to.operands, outer, row).is_none() {
-            for head in 0..to.operands.q.heads {
-                values.fill(0.0);
-                self.write(
-                    to.operands,
-                    Place { outer, head, row },
-                    Totals::EMPTY,
-                    values,
-                );
-            }
-        }
-    }
-
-    fn finish(
-        &mut self,
-        Destination {
-            operands, schedule, ..
-        }: Destination,
-        (task, rows, row): (&Task, &Rows, usize),
-        mut totals: Totals,
-        values: &mut [f32],
-    ) {
-        let place = rows.place(operands, task.sequence, row);
-        if schedule.owner(operands, place.outer, place.row) != Some(task.sequence.index) {
+        let operands = to.operands;
+        if to.schedule.owner(operands, outer, row).is_some() {
             return;
         }
-        let (context, empty, mut share) = (operands.context, totals.sum == 0.0, 1.0);
-        if let Some(code) = &mut self.sink {
-            for (var, value) in sequence_variables(task.sequence) {
-                code.set(var, [value]);
+        with_simd!(operands.context.level, simd => with_float!(operands.out.tensor.dtype, T => vectorised!(simd, {
+            for head in 0..operands.q.heads {
+                values.fill(0.0);
+                self.write::<_, T>(simd, operands, Place { outer, head, row }, Totals::EMPTY, values);
             }
-            code.set(Var::Head, [place.head as i64]);
-            code.run(context, Extent { outer: 1, inner: 1 });
-            let sink = code.result::<f32>(0)[0];
-            let top = totals.top.max(sink);
-            share = (totals.top - top).exp();
-            let sum = totals.sum * share + (sink - top).exp();
-            totals = Totals { top, sum };
-        }
-        if empty {
-            values.fill(0.0);
-        } else {
-            let (factor, values) = (share / totals.sum, &mut *values);
-            with_simd!(context.level, simd => {
-                vectorised!(simd, values.iter_mut().for_each(|value| *value *= factor));
-            });
-        }
-        self.write(operands, place, totals, values);
+        })));
     }
 
-    fn write(&mut self, operands: &Operands, place: Place, totals: Totals, values: &mut [f32]) {
-        let Operands { context, out, .. } = operands;
-        if let Some(code) = &mut self.epilogue {
-            let axes = [out.axes.batch, Some(out.axes.head), Some(out.axes.row)];
-            for (axis, index) in axes.into_iter().zip([place.outer, place.head, place.row]) {
-                if let Some(axis) = axis {
-                    code.set(Var::Index(axis as u8), [index as i64]);
+    fn finish(&mut self, to: Destination, task: &Task, rows: &Rows, sums: Sums) {
+        let (operands, sequence) = (to.operands, task.sequence);
+        with_simd!(operands.context.level, simd => with_float!(operands.out.tensor.dtype, T => vectorised!(simd, {
+            for (n, &own) in sums.totals.iter().enumerate() {
+                let place = rows.place(operands, sequence, sums.first + n);
+                if to.schedule.owner(operands, place.outer, place.row) != Some(sequence.index) {
+                    continue;
                 }
+                let (totals, share) = match &mut self.sink {
+                    Some(sink) => with_sink(sink, operands, sequence, place.head, own),
+                    None => (own, 1.0),
+                };
+                let values = &mut sums.values[n * sums.pitch..][..operands.v.depth];
+                if own.sum == 0.0 {
+                    values.fill(0.0);
+                } else {
+                    let factor = share / totals.sum;
+                    values.iter_mut().for_each(|value| *value *= factor);
+                }
+                self.write::<_, T>(simd, operands, place, totals, values);
             }
-            for (chunk, values) in values.chunks_mut(SIDE).enumerate() {
-                let (first, inner) = (chunk * SIDE, values.len());
-                let columns = (first..first + inner).map(|column| column as i64);
-                code.set(Var::Index(out.tensor.rank as u8 - 1), columns);
-                code.transform(*context, Var::Result, Extent { outer: 1, inner }, values);
-            }
+        })));
+    }
+
+    #[inline(always)]
+    fn write<S: Simd, T: Float>(
+        &mut self,
+        simd: S,
+        operands: &Operands,
+        place: Place,
+        totals: Totals,
+        values: &mut [f32],
+    ) {
+        if let Some(epilogue) = &mut self.epilogue {
+            transform(epilogue, operands, place, values);
         }
-        let (count, values) = (values.len(), Values(bytemuck::cast_slice(values)));
-        values.write(context.level, 0, count, &out.tensor, out.offset(place));
+        let out = &operands.out;
+        (out.tensor).write(
+            out.offset(place),
+            values.len(),
+            #[inline(always)]
+            |to| T::narrow(simd, values, to),
+        );
         if let Some(lse) = &operands.lse {
             (lse.tensor).write(lse.offset(place), 1, |to| {
                 to[0] = totals.top + totals.sum.ln()
             });
         }
+    }
+}
+
+/// A row's totals with the sink, and the factor by which its weights shrink.
+#[inline(never)]
+fn with_sink(
+    code: &mut Code,
+    operands: &Operands,
+    sequence: &Sequence,
+    head: usize,
+    totals: Totals,
+) -> (Totals, f32) {
+    for (var, value) in sequence_variables(sequence) {
+        code.set(var, [value]);
+    }
+    code.set(Var::Head, [head as i64]);
+    code.run(operands.context, Extent { outer: 1, inner: 1 });
+    let sink = code.result::<f32>(0)[0];
+    let top = totals.top.max(sink);
+    let share = (totals.top - top).exp();
+    let sum = totals.sum * share + (sink - top).exp();
+    (Totals { top, sum }, share)
+}
+
+/// Applies the epilogue to a row.
+#[inline(never)]
+fn transform(code: &mut Code, operands: &Operands, place: Place, values: &mut [f32]) {
+    let Operands { context, out, .. } = operands;
+    let axes = [out.axes.batch, Some(out.axes.head), Some(out.axes.row)];
+    for (axis, index) in axes.into_iter().zip([place.outer, place.head, place.row]) {
+        if let Some(axis) = axis {
+            code.set(Var::Index(axis as u8), [index as i64]);
+        }
+    }
+    for (chunk, values) in values.chunks_mut(SIDE).enumerate() {
+        let (first, inner) = (chunk * SIDE, values.len());
+        let columns = (first..first + inner).map(|column| column as i64);
+        code.set(Var::Index(out.tensor.rank as u8 - 1), columns);
+        code.transform(*context, Var::Result, Extent { outer: 1, inner }, values);
     }
 }

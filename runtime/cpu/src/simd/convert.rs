@@ -20,8 +20,18 @@ pub(crate) trait Float: Pod {
     /// The slices have one length.
     #[inline(always)]
     fn widen<S: Simd>(simd: S, from: &[Self], to: &mut [f32]) {
-        let mut from = from.chunks_exact(S::LANES);
-        let mut to = to.chunks_exact_mut(S::LANES);
+        let mut from = from.chunks_exact(4 * S::LANES);
+        let mut to = to.chunks_exact_mut(4 * S::LANES);
+        for (from, to) in (&mut from).zip(&mut to) {
+            for at in [0, 1, 2, 3].map(|n| n * S::LANES) {
+                // SAFETY: the chunk is four vectors long.
+                simd.store(&mut to[at..], unsafe {
+                    Self::read(simd, from[at..].as_ptr())
+                });
+            }
+        }
+        let mut from = from.remainder().chunks_exact(S::LANES);
+        let mut to = to.into_remainder().chunks_exact_mut(S::LANES);
         for (from, to) in (&mut from).zip(&mut to) {
             // SAFETY: the chunk is a vector long.
             simd.store(to, unsafe { Self::read(simd, from.as_ptr()) });

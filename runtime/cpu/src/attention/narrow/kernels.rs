@@ -151,9 +151,9 @@ unsafe fn dot<S: Simd, T: Float, const R: usize, const C: usize>(
         ($count:literal, $queries:expr) => {
             for n in 0..$count {
                 for key in 0..C {
+                    let from = lines[key].cast::<T>().wrapping_add(at);
                     // SAFETY: `at` moves through a line as the queries move through their rows.
-                    let part =
-                        unsafe { read::<S, T, $count>(simd, lines[key].cast::<T>().add(at)) };
+                    let part = unsafe { read::<S, T, $count>(simd, from) };
                     for (row, sums) in sums.iter_mut().enumerate() {
                         let query = simd.load(&$queries[(n * R + row) * S::LANES..]);
                         sums[key] = simd.mul_add(query, part[n], sums[key]);

@@ -31,7 +31,7 @@ impl<'a> Lines<'a> {
     /// `step` is the elements from one line to the next.
     pub fn new(dtype: DType, depth: usize, step: usize) -> Self {
         assert!(depth * dtype.bytes() <= size_of_val(&ZEROS));
-        let sets = CACHE_SPAN >> (step * dtype.bytes() | CACHE_SPAN).trailing_zeros();
+        let sets = CACHE_SPAN >> ((step * dtype.bytes()) | CACHE_SPAN).trailing_zeros();
         Lines {
             addresses: [ZEROS.as_ptr().cast(); MOST_KEYS],
             count: 0,

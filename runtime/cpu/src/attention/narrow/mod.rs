@@ -23,7 +23,7 @@ use self::streams::Streams;
 use super::closures::{Closures, Kept, Rows, Tile};
 use super::keys::{Located, Locator};
 use super::operands::Operands;
-use super::output::{Destination, Output};
+use super::output::{Destination, Output, Sums};
 use super::schedule::Task;
 use super::sieve::{Column, Sieve};
 use super::stage;
@@ -239,11 +239,13 @@ impl Narrow {
         let values = &mut [0.0; MAX_HEAD_DIM];
         for (block, row) in each_row(task) {
             (self.values.order).get(&self.results, (&block, row), values);
-            let (place, values) = (
-                (task, &self.closures.rows, row),
-                &mut values[..to.operands.v.depth],
+            let totals = running[row].totals();
+            output.deliver(
+                to,
+                task,
+                &self.closures.rows,
+                Sums::one(row, &totals, values),
             );
-            output.deliver(to, place, running[row].totals(), values);
         }
     }
 }

@@ -3,10 +3,11 @@
 use std::ops::Range;
 
 use super::fetch::Fetcher;
+use super::softmax::MAX_STRIP;
 use crate::Level;
 use crate::attention::closures::Rows;
 use crate::attention::operands::Operands;
-use crate::attention::output::{Destination, Output, Totals};
+use crate::attention::output::{Destination, Output, Sums, Totals};
 use crate::attention::schedule::Task;
 use crate::attention::stage;
 use crate::buffer::Buffer;
@@ -141,13 +142,17 @@ impl Strips {
                 results,
                 (&mut self.upright, room),
             );
-            for (row, values) in
-                (start..end.min(task.rows.len())).zip(self.upright.chunks_mut(room))
-            {
-                let (top, sum) = (self.tops[row], self.sums[row]);
-                let values = &mut values[..to.operands.v.depth];
-                output.deliver(to, (task, rows, row), Totals { top, sum }, values);
+            let totals = &mut [Totals::EMPTY; MAX_STRIP][..end.min(task.rows.len()) - start];
+            for (totals, row) in totals.iter_mut().zip(start..) {
+                (totals.top, totals.sum) = (self.tops[row], self.sums[row]);
             }
+            let sums = Sums {
+                first: start,
+                totals,
+                values: &mut self.upright,
+                pitch: room,
+            };
+            output.deliver(to, task, rows, sums);
         }
     }
 }
