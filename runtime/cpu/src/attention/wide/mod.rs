@@ -139,9 +139,9 @@ impl Wide {
         for strip in 0..strips {
             self.reaches[strip] = rows.reach(self.strips.rows(strip));
         }
-        let keys = rows.reach(0..strips * width).any;
         // Products take keys in twos. The second of two must not depend on the other strips.
-        let keys = keys.start & !1..keys.end.next_multiple_of(2).min(task.keys.end);
+        let keys = in_twos(rows.reach(0..strips * width).any);
+        let keys = keys.start..keys.end.min(task.keys.end);
         self.sieve.begin(task, rows, keys, (width, KEYS));
     }
 
