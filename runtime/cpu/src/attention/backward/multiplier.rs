@@ -63,7 +63,12 @@ impl Multiplier {
         panel: Matrix<'a>,
         prefetcher: &mut Prefetcher,
     ) {
-        let gemms = parts.map(|Part { strip, result }| (Gemm { kind, strip, panel }, result));
+        let gemms = parts.map(|Part { strip, result }| Gemm {
+            kind,
+            strip,
+            panel,
+            result,
+        });
         self.product.run_all(self.level, gemms, prefetcher);
     }
 

@@ -14,7 +14,7 @@ pub(super) mod range_mask;
 #[cfg(target_arch = "x86_64")]
 mod squares;
 mod strips;
-pub(super) mod two_strips;
+mod words;
 
 use self::blocks::Blocking;
 use self::gemm::{Gemm, GemmKind};
@@ -195,14 +195,15 @@ impl Prefill {
             .keys
             .panel
             .rows_from(blocks[0].keys.start - tile.keys.start);
-        let gemms = blocks.iter().zip(&mut self.scores).map(|(block, scores)| {
-            let gemm = Gemm {
+        let gemms = blocks
+            .iter()
+            .zip(&mut self.scores)
+            .map(|(block, scores)| Gemm {
                 kind: GemmKind::Scores { scale },
                 panel: keys,
                 strip: self.strips.queries(block.strip()),
-            };
-            (gemm, &mut scores[..block.area()])
-        });
+                result: &mut scores[..block.area()],
+            });
         self.product
             .run_all(self.level, gemms, &mut self.prefetcher);
 
@@ -239,14 +240,17 @@ impl Prefill {
             .panel
             .rows_from(block.keys.start - tile.keys.start);
         let weights = self.scores[..blocks.len()].iter_mut().zip(&rescales);
-        let gemms = weights.map(|(scores, rescale)| Gemm {
-            kind: GemmKind::Values { rescale },
-            panel: values,
-            strip: &self
-                .product
-                .pack_weights(self.level, &mut scores[..block.area()])[..words],
-        });
-        let gemms = gemms.zip(self.strips.results_from(block.strip()));
+        let results = self.strips.results_from(block.strip());
+        let gemms = weights
+            .zip(results)
+            .map(|((scores, rescale), result)| Gemm {
+                result,
+                kind: GemmKind::Values { rescale },
+                panel: values,
+                strip: &self
+                    .product
+                    .pack_weights(self.level, &mut scores[..block.area()])[..words],
+            });
         self.product
             .run_all(self.level, gemms, &mut self.prefetcher);
     }
@@ -283,7 +287,6 @@ impl Prefill {
     fn begin(&mut self, task: &Task, strips: usize) {
         let shape = self.strips.shape;
         self.strips.begin();
-        self.prefetcher.set_pace(strips);
         self.closures.begin(task, strips * shape.rows);
         let rows = &self.closures.rows;
         for strip in 0..strips {

@@ -1,41 +1,41 @@
-//! Prefetches rows that will soon be needed, a little during each block of a product.
+//! Prefetches rows that will soon be needed, a little during each step of a product.
 
 use std::ops::Range;
+
+use attnc_ir::MAX_HEAD_DIM;
 
 use crate::attention::operands::{Layout, Operand, RowIndex};
 use crate::attention::pages::{TileRows, TileRuns};
 use crate::attention::schedule::Task;
-use crate::buffer::try_with_capacity;
+use crate::buffer::try_filled;
 use crate::error::OutOfMemory;
 use crate::simd::{CACHE_LINE, prefetch};
 
-/// The cache lines that are prefetched together.
-const BURST: usize = 4;
-/// The strips whose products ask for a tile's worth of lines.
-const STRIPS_PER_TILE: usize = 3;
-/// Ranges beyond this many are not prefetched.
-const MAX_RANGES: usize = 512;
+/// Cache lines beyond this many are not prefetched.
+const MAX_LINES: usize = 4096;
+/// The most lines that a product takes at a time.
+const MAX_TAKEN: usize = MAX_HEAD_DIM / 2;
 
-/// A stack of ranges of addresses: what is needed first is pushed last.
+/// A stack of the addresses of cache lines: what is needed first is pushed last.
 pub(in crate::attention) struct Prefetcher {
-    ranges: Vec<Range<usize>>,
-    /// What multiplies the lines that a product asks for.
-    pace: usize,
+    /// The stack grows downwards from [`MAX_LINES`]. After it come addresses that cost nothing.
+    lines: Vec<usize>,
+    top: usize,
 }
 
 impl Prefetcher {
     pub fn new() -> Result<Prefetcher, OutOfMemory> {
-        let ranges = try_with_capacity(MAX_RANGES as u64)?;
-        Ok(Prefetcher { ranges, pace: 1 })
-    }
-
-    /// With few strips, fewer products have to bring in each tile.
-    pub fn set_pace(&mut self, strips: usize) {
-        self.pace = (STRIPS_PER_TILE / strips).max(1);
+        let mut lines = try_filled(MAX_LINES + MAX_TAKEN, 0)?;
+        let always_cached = lines[MAX_LINES..].as_ptr().addr();
+        lines.fill(always_cached);
+        Ok(Prefetcher {
+            lines,
+            top: MAX_LINES,
+        })
     }
 
     pub fn clear(&mut self) {
-        self.ranges.clear();
+        self.top = MAX_LINES;
     }
 
     pub fn push_keys_and_values(&mut self, task: &Task, tile: &TileRuns) {
@@ -110,33 +110,28 @@ impl Prefetcher {
     }
 
     #[inline]
-    pub fn push(&mut self, Range { start, end }: Range<usize>) {
-        if let Some(last) = self.ranges.last_mut()
-            && last.end == start
-        {
-            last.end = end;
-        } else if self.ranges.len() < MAX_RANGES && start < end {
-            self.ranges.push(start - start % CACHE_LINE..end);
+    pub fn push(&mut self, addresses: Range<usize>) {
+        let lines = addresses.start / CACHE_LINE..addresses.end.div_ceil(CACHE_LINE);
+        let end = self.top;
+        self.top = end.saturating_sub(lines.len());
+        let mut address = lines.start * CACHE_LINE;
+        for line in &mut self.lines[self.top..end] {
+            *line = address;
+            address = address.wrapping_add(CACHE_LINE);
         }
     }
 
-    /// Prefetches about so many more cache lines.
+    /// Gives exactly so many addresses to prefetch, up to [`MAX_TAKEN`].
     #[inline(always)]
-    pub fn advance(&mut self, lines: usize) {
-        for _ in 0..lines / BURST * self.pace {
-            let Some(range) = self.ranges.last_mut() else {
-                return;
-            };
-            // Wrapping spares it the overflow checks of a debug build.
-            let last = range.end.wrapping_sub(1);
-            for _ in 0..BURST {
-                // Past a short range, it repeats the last line.
-                prefetch(range.start.min(last));
-                range.start = range.start.wrapping_add(CACHE_LINE);
-            }
-            if range.start >= range.end {
-                self.ranges.pop();
-            }
-        }
+    pub fn take(&mut self, count: usize) -> &[usize] {
+        let lines = &self.lines[self.top..][..count];
+        self.top = MAX_LINES.min(self.top.wrapping_add(count));
+        lines
+    }
+
+    /// Prefetches so many lines at once.
+    #[inline(always)]
+    pub fn advance(&mut self, count: usize) {
+        self.take(count).iter().copied().for_each(prefetch);
     }
 }

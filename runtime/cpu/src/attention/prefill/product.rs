@@ -3,10 +3,10 @@
 use attnc_ir::DType;
 use bytemuck::cast_slice_mut;
 
-use super::gemm::Gemm;
+use super::gemm::{Gemm, Gemms};
 use super::panel::Panel;
 use super::prefetch::Prefetcher;
-use super::two_strips::TwoStrips;
+use super::words::{EmulatedPairs, Floats};
 use crate::attention::matrix::MatrixMut;
 use crate::attention::operands::Operand;
 use crate::attention::pages::TileRows;
@@ -16,7 +16,7 @@ use crate::attention::weighting::MAX_STRIP_ROWS;
 use crate::level::{Bf16Dot, Level, with_simd};
 #[cfg(target_arch = "x86_64")]
 use crate::simd::{Amx, Avx512Bf16};
-use crate::simd::{Lanes, Simd, vectorised};
+use crate::simd::{Simd, vectorised};
 
 /// Both products of attention, with one kind of instruction.
 pub(in crate::attention) trait Product: Send {
@@ -45,32 +45,24 @@ pub(in crate::attention) trait Product: Send {
     fn pack_weights<'a>(&self, level: Level, weights: &'a mut [f32]) -> &'a [f32];
 
     /// Multiplies packed operands, and prefetches meanwhile.
-    fn run(&self, level: Level, gemm: &Gemm, prefetcher: &mut Prefetcher, result: &mut [f32]);
-
-    /// As [`Product::run`], for two strips.
-    fn run_two(&self, level: Level, both: TwoStrips, prefetcher: &mut Prefetcher) {
-        run_in_turn(self, level, both, prefetcher);
-    }
+    fn run(&self, level: Level, gemms: Gemms, prefetcher: &mut Prefetcher);
 }
 
 impl dyn Product {
-    /// Runs products that have one kind, one size and one panel, each into its result.
+    /// Runs products that have one kind, one size and one panel.
     #[inline]
     pub fn run_all<'a>(
         &self,
         level: Level,
-        mut gemms: impl Iterator<Item = (Gemm<'a>, &'a mut [f32])>,
+        mut gemms: impl Iterator<Item = Gemm<'a>>,
         prefetcher: &mut Prefetcher,
     ) {
-        while let Some((first, first_result)) = gemms.next() {
-            let Some((second, second_result)) = gemms.next() else {
-                return self.run(level, &first, prefetcher, first_result);
+        while let Some(first) = gemms.next() {
+            let together = match gemms.next() {
+                Some(second) => Gemms::Two([first, second]),
+                None => Gemms::One(first),
             };
-            let both = TwoStrips {
-                gemms: [&first, &second],
-                results: [first_result, second_result],
-            };
-            self.run_two(level, both, prefetcher);
+            self.run(level, together, prefetcher);
         }
     }
 
@@ -78,17 +70,6 @@ impl dyn Product {
     pub fn steps(&self, elements: usize) -> usize {
         let words = elements.div_ceil(self.elements_per_word());
         words.next_multiple_of(self.granule() / 2)
-    }
-}
-
-fn run_in_turn<P: Product + ?Sized>(
-    product: &P,
-    level: Level,
-    both: TwoStrips,
-    prefetcher: &mut Prefetcher,
-) {
-    for (gemm, result) in both.gemms.into_iter().zip(both.results) {
-        product.run(level, gemm, prefetcher, result);
     }
 }
 
@@ -140,21 +121,8 @@ impl Product for F32Product {
         weights
     }
 
-    fn run(&self, level: Level, gemm: &Gemm, prefetcher: &mut Prefetcher, result: &mut [f32]) {
-        with_simd!(level, simd => vectorised!(simd, {
-            gemm.run(simd, #[inline(always)] |a, b, sum| simd.mul_add(a, b, sum), prefetcher, result);
-        }));
-    }
-
-    fn run_two(&self, level: Level, both: TwoStrips, prefetcher: &mut Prefetcher) {
-        fn run<S: Simd>(simd: S, level: Level, both: TwoStrips, prefetcher: &mut Prefetcher) {
-            if const { S::REGISTERS >= 32 } {
-                vectorised!(simd, both.run(simd, prefetcher));
-            } else {
-                run_in_turn(&F32Product, level, both, prefetcher);
-            }
-        }
-        with_simd!(level, simd => run(simd, level, both, prefetcher));
+    fn run(&self, level: Level, gemms: Gemms, prefetcher: &mut Prefetcher) {
+        with_simd!(level, simd => gemms.run(Floats(simd), prefetcher));
     }
 }
 
@@ -172,7 +140,7 @@ pub(super) trait PairDot: Copy + Send {
 
     fn leave(self) {}
 
-    fn run(self, level: Level, gemm: &Gemm, prefetcher: &mut Prefetcher, result: &mut [f32]);
+    fn run(self, level: Level, gemms: Gemms, prefetcher: &mut Prefetcher);
 }
 
 impl<D: PairDot> Product for Bf16Product<D> {
@@ -222,23 +190,15 @@ impl<D: PairDot> Product for Bf16Product<D> {
         &weights[..weights.len() / 2]
     }
 
-    fn run(&self, level: Level, gemm: &Gemm, prefetcher: &mut Prefetcher, result: &mut [f32]) {
-        self.0.run(level, gemm, prefetcher, result);
+    fn run(&self, level: Level, gemms: Gemms, prefetcher: &mut Prefetcher) {
+        self.0.run(level, gemms, prefetcher);
     }
 }
 
 #[cfg(target_arch = "x86_64")]
 impl PairDot for Avx512Bf16 {
-    fn run(self, _: Level, gemm: &Gemm, prefetcher: &mut Prefetcher, result: &mut [f32]) {
-        vectorised!(self, {
-            gemm.run(
-                self.base(),
-                #[inline(always)]
-                |a, b, sum| self.dot_add(a, b, sum),
-                prefetcher,
-                result,
-            );
-        });
+    fn run(self, _: Level, gemms: Gemms, prefetcher: &mut Prefetcher) {
+        gemms.run(self, prefetcher);
     }
 }
 
@@ -247,14 +207,8 @@ impl PairDot for Avx512Bf16 {
 struct EmulatedDot;
 
 impl PairDot for EmulatedDot {
-    fn run(self, level: Level, gemm: &Gemm, prefetcher: &mut Prefetcher, result: &mut [f32]) {
-        with_simd!(level, simd => vectorised!(simd, {
-            gemm.run(simd, #[inline(always)] |a, b, sum| {
-                let [a_low, a_high] = simd.split_bf16(a);
-                let [b_low, b_high] = simd.split_bf16(b);
-                simd.mul_add(a_low, b_low, simd.mul_add(a_high, b_high, sum))
-            }, prefetcher, result);
-        }));
+    fn run(self, level: Level, gemms: Gemms, prefetcher: &mut Prefetcher) {
+        with_simd!(level, simd => gemms.run_in_turn(EmulatedPairs(simd), prefetcher));
     }
 }
 

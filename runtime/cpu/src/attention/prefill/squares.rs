@@ -1,6 +1,6 @@
 //! The products on AMX, a square of the result at a time.
 
-use super::gemm::{Gemm, GemmKind};
+use super::gemm::{Gemm, GemmKind, Gemms};
 use super::prefetch::Prefetcher;
 use super::product::PairDot;
 use crate::level::Level;
@@ -22,29 +22,35 @@ impl PairDot for Amx {
         self.release_tiles();
     }
 
-    fn run(self, _: Level, gemm: &Gemm, prefetcher: &mut Prefetcher, result: &mut [f32]) {
-        let simd = self.vectors();
-        let column = Unrolled::<_, 2>(simd);
-        let pitch = gemm.panel.pitch;
-        vectorised!(simd, {
-            let (squares, _) = result.as_chunks_mut();
-            for (number, square) in squares.iter_mut().enumerate() {
-                let panel = &gemm.panel.data[number * SQUARE_SIDE * pitch..];
-                let square: &mut Square = square;
-                if let GemmKind::Values { rescale } = gemm.kind {
-                    multiply_rows(column, square, column.load(rescale));
-                }
-                let adds = !matches!(gemm.kind, GemmKind::Scores { .. });
-                self.multiply(panel, pitch, gemm.strip, square, adds);
-                prefetcher.advance(LINES);
-            }
-            if let GemmKind::Scores { scale } = gemm.kind {
-                for square in squares {
-                    multiply_rows(column, square, column.splat(scale));
-                }
-            }
-        });
+    fn run(self, _: Level, gemms: Gemms, prefetcher: &mut Prefetcher) {
+        for gemm in gemms.into_each() {
+            multiply(self, gemm, prefetcher);
+        }
     }
+}
+
+fn multiply(amx: Amx, gemm: Gemm, prefetcher: &mut Prefetcher) {
+    let simd = amx.vectors();
+    let column = Unrolled::<_, 2>(simd);
+    let pitch = gemm.panel.pitch;
+    vectorised!(simd, {
+        let (squares, _) = gemm.result.as_chunks_mut();
+        for (number, square) in squares.iter_mut().enumerate() {
+            let panel = &gemm.panel.data[number * SQUARE_SIDE * pitch..];
+            let square: &mut Square = square;
+            if let GemmKind::Values { rescale } = gemm.kind {
+                multiply_rows(column, square, column.load(rescale));
+            }
+            let adds = !matches!(gemm.kind, GemmKind::Scores { .. });
+            amx.multiply(panel, pitch, gemm.strip, square, adds);
+            prefetcher.advance(LINES);
+        }
+        if let GemmKind::Scores { scale } = gemm.kind {
+            for square in squares {
+                multiply_rows(column, square, column.splat(scale));
+            }
+        }
+    });
 }
 
 /// Multiplies each row by its factor, unless all are 1.
