@@ -15,6 +15,7 @@ mod matrix;
 mod operands;
 mod output;
 mod pages;
+mod prefetch;
 mod prefill;
 mod results;
 mod rows;
@@ -216,7 +217,7 @@ impl AttentionStep {
 impl Kernels {
     fn run(&mut self, task: &Task, next: Option<&Task>, writer: &mut RowWriter) -> TileCounts {
         if Decode::suits(task.operands, task.sequence.rows) {
-            return self.decode.run(task, writer);
+            return self.decode.run(task, next, writer);
         }
         // Tasks start on whole strips, so which rows these are does not depend on the workers.
         let strip_rows = self.prefill.strip_rows();
@@ -233,7 +234,7 @@ impl Kernels {
         }
         let last = self
             .decode
-            .run(&task.with_rows(whole.end..task.rows.end), writer);
+            .run(&task.with_rows(whole.end..task.rows.end), None, writer);
         TileCounts {
             skipped: tiles.skipped + last.skipped,
             all: tiles.all + last.all,

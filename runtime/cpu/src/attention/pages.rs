@@ -201,7 +201,7 @@ impl TileRows<'_> {
     }
 
     #[inline(always)]
-    pub fn runs(self) -> impl Iterator<Item = RowRun> {
+    pub fn runs(self) -> impl DoubleEndedIterator<Item = RowRun> {
         self.runs.runs.iter().map(move |run| {
             let first = run.outer.map(|outer| RowIndex {
                 outer,

@@ -4,7 +4,6 @@ use std::arch::x86_64::*;
 use std::mem::transmute;
 
 use bytemuck::Pod;
-use half::f16;
 
 use super::{Avx2, Kernel, Lanes, NibbleOrder, Simd, accesses, intrinsics};
 
@@ -15,37 +14,7 @@ pub(crate) struct Avx512(Avx2);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Avx512Bf16(Avx512);
 
-/// Proves that the processor also has arithmetic on f16.
-#[derive(Clone, Copy)]
-pub(crate) struct Avx512Fp16(());
-
-impl Avx512Fp16 {
-    /// Multiplies 32 signed bytes by a factor, and rounds the products to nearest even.
-    #[inline(always)]
-    pub fn scale_bytes(self, codes: &[u8; 32], factor: &f16, to: &mut [f16; 32]) {
-        // SAFETY: `self` proves the instructions, and each access is to one whole reference. Their
-        // intrinsics are newer than the oldest Rust that attnc supports.
-        unsafe {
-            std::arch::asm!(
-                "vpmovsxbw zmm31, [{codes}]",
-                "vcvtw2ph zmm31, zmm31",
-                "vmulph zmm31, zmm31, word ptr [{factor}]{{1to32}}",
-                "vmovups [{to}], zmm31",
-                codes = in(reg) codes,
-                factor = in(reg) factor,
-                to = in(reg) to,
-                out("zmm31") _,
-                options(nostack, preserves_flags),
-            );
-        }
-    }
-}
-
 impl Avx512 {
-    pub fn fp16(self) -> Option<Avx512Fp16> {
-        is_x86_feature_detected!("avx512fp16").then_some(Avx512Fp16(()))
-    }
-
     pub fn detect() -> Option<Self> {
         let present = is_x86_feature_detected!("avx512f")
             && is_x86_feature_detected!("avx512bw")
@@ -160,7 +129,10 @@ impl Simd for Avx512 {
             _mm256_storeu_si256(to.cast(), _mm512_cvtepi32_epi16(_mm512_srli_epi32::<16>(kept)))
         };
         fn write_f16(to: *mut u16, x: __m512) =
-            _mm256_storeu_si256(to.cast(), _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(x));
+            {
+            let halves = _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(x);
+            _mm256_storeu_si256(to.cast(), in_a_register(halves))
+        };
     }
 
     #[inline(always)]
@@ -212,4 +184,15 @@ impl Simd for Avx512 {
             }
         }
     }
+}
+
+/// Keeps the compiler from joining a conversion and its store into one instruction, which is slower.
+#[inline]
+#[target_feature(enable = "avx")]
+fn in_a_register(mut x: __m256i) -> __m256i {
+    // SAFETY: it has no instruction.
+    unsafe {
+        std::arch::asm!("/* {} */", inout(ymm_reg) x, options(pure, nomem, nostack, preserves_flags));
+    }
+    x
 }

@@ -16,9 +16,9 @@ use super::pairs::{self, Pairs, RowTerms, SlopeCode};
 use super::strips::Strips;
 use super::tile::{self, BAND_WORDS, Band, KeyGradient, Panels};
 use crate::attention::closures::{Block, Closures};
+use crate::attention::prefetch::Prefetcher;
 use crate::attention::prefill::blocks::Blocking;
 use crate::attention::prefill::gemm::GemmKind;
-use crate::attention::prefill::prefetch::Prefetcher;
 use crate::attention::prefill::{TILE_KEYS, range_mask};
 use crate::attention::rows::KeyBounds;
 use crate::attention::schedule::Task;
@@ -92,7 +92,7 @@ impl Kernel {
             slope: Arms::optional(&slope.0)?,
             needs_values: op.needs_values(),
             tiles: TileWalk::new(spec, TILE_KEYS)?,
-            prefetcher: Prefetcher::new()?,
+            prefetcher: Prefetcher::new(spec.level)?,
             key_bounds: Default::default(),
             strips: Strips::new(spec, multiplier)?,
             panels: Panels::new(spec, multiplier)?,

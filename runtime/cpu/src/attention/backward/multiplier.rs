@@ -7,9 +7,9 @@ use bytemuck::cast_slice_mut;
 
 use crate::attention::matrix::{Matrix, MatrixMut};
 use crate::attention::operands::Operand;
+use crate::attention::prefetch::Prefetcher;
 use crate::attention::prefill::blocks::Blocking;
 use crate::attention::prefill::gemm::{Gemm, GemmKind};
-use crate::attention::prefill::prefetch::Prefetcher;
 use crate::attention::prefill::product::{self, Product};
 use crate::attention::spec::Spec;
 use crate::attention::stage;

@@ -7,9 +7,9 @@ use super::strips::PackedRows;
 use super::totals::{self, Chunked};
 use crate::attention::matrix::{Matrix, MatrixMut};
 use crate::attention::operands::{Operand, RowIndex};
+use crate::attention::prefetch::Prefetcher;
 use crate::attention::prefill::TILE_KEYS;
 use crate::attention::prefill::gemm::GemmKind;
-use crate::attention::prefill::prefetch::Prefetcher;
 use crate::attention::schedule::Task;
 use crate::attention::spec::Spec;
 use crate::buffer::Buffer;
@@ -207,14 +207,9 @@ pub(super) fn prefetch(
     task: &Task,
     keys: &Range<usize>,
 ) {
-    let offsets = &mut [0; TILE_KEYS][..keys.len()];
-    locate(totals, task, keys, offsets);
-    if totals.row_stride == totals.depth {
-        return prefetcher.push_rows(totals, offsets[0], keys.len());
-    }
-    for &mut offset in offsets {
-        prefetcher.push_rows(totals, offset, 1);
-    }
+    let first = &mut [0];
+    locate(totals, task, keys, first);
+    prefetcher.push_rows(totals, first[0], keys.len());
 }
 
 /// Finds some of a task's keys in a tensor that is shaped like K or V.

@@ -2,8 +2,9 @@
 //!
 //! Bytecode can compute any operand. Two forms that [`form`] finds take less: a *gather* is read
 //! where it is stored, and an operand that is *scaled*, a stored code times a factor that many
-//! columns share, is decoded in one pass.
+//! columns share, is decoded in one pass, or for most signed [`bytes`] by the products themselves.
 
+mod bytes;
 mod codes;
 mod form;
 mod gather;
@@ -13,13 +14,16 @@ mod staging;
 
 use std::sync::Arc;
 
-use attnc_ir::{Attention, Axes, DType, Program, Tensor, Value, Var};
+use attnc_ir::{Attention, Axes, DType, Expr, Program, Tensor, Value, Var};
 
+use self::bytes::Splitting;
+pub(super) use self::bytes::{ScaledBytes, ScaledTile};
 use self::codes::Codes;
 pub(super) use self::form::MAX_SOURCES;
 use self::form::{Columns, Scaled, StoredChunks};
 pub(super) use self::gather::{GatherCode, Gathers, Source};
 pub(super) use self::reader::{HeadRows, OperandReader};
+use self::scale::CHUNK_COLUMNS;
 pub(super) use self::scale::PROGRESS_ROWS;
 pub(super) use self::staging::Staging;
 use crate::code::{Bytecode, Compiler, MAX_SIDE, Shape, Variables};
@@ -57,6 +61,8 @@ struct Scaling {
     /// Present if the factors are stored as they are, and there are no guards.
     factor_places: Option<Places>,
     guards: usize,
+    /// Present if a product can scale the codes as it reads them.
+    splitting: Option<Splitting>,
 }
 
 /// Where something is stored for each chunk.
@@ -124,6 +130,15 @@ impl OperandCode {
         self.computation.is_some()
     }
 
+    /// Whether [`OperandReader::scaled_bytes`] gives its tiles, unless their factors are huge.
+    pub fn has_scaled_bytes(&self) -> bool {
+        let scaling = self
+            .computation
+            .as_ref()
+            .and_then(|own| own.scaling.as_ref());
+        scaling.is_some_and(|scaling| scaling.splitting.is_some())
+    }
+
     /// The bytes of a row in a [`Staging`], or 0 if the operand needs none.
     pub fn staged_row_bytes(&self) -> usize {
         let computation = self.computation.as_ref();
@@ -159,13 +174,16 @@ impl<'a> RowCompiler<'a> {
             indices: stored.indices,
         };
         let stored_factors = self.columns.as_stored_factors(scaled.factor);
+        let stored_factors = stored_factors.filter(|_| scaled.guards.is_empty());
+        let splitting = stored_factors
+            .as_ref()
+            .and_then(|factors| self.splitting(scaled.codes, factors));
         let scaling = Scaling {
             columns: self.columns.chunks(),
             codes: scaled.codes,
             code_places: places(scaled.stored_codes),
-            factor_places: stored_factors
-                .filter(|_| scaled.guards.is_empty())
-                .map(places),
+            factor_places: stored_factors.map(places),
+            splitting,
             guards: scaled.guards.len(),
         };
         let mut roots = Vec::new();
@@ -174,6 +192,17 @@ impl<'a> RowCompiler<'a> {
             roots.extend(scaled.guards.iter().map(|&guard| (guard, Shape::Outer)));
         }
         self.finish(Some(scaling), &roots)
+    }
+
+    fn splitting(&self, codes: Codes, factors: &StoredChunks) -> Option<Splitting> {
+        let program = self.columns.program;
+        let has_whole_chunks = self.columns.count.is_multiple_of(CHUNK_COLUMNS);
+        match (codes, &program.exprs[factors.load]) {
+            (Codes::Signed, &Expr::Load(_, stored, _)) if has_whole_chunks => {
+                Splitting::new(stored, program.tensors[self.columns.tensor].dtype)
+            }
+            _ => None,
+        }
     }
 
     fn finish(&self, scaling: Option<Scaling>, roots: &[(Value, Shape)]) -> Computation {

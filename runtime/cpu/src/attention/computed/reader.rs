@@ -3,8 +3,9 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use attnc_ir::{Axes, DType, Var};
+use attnc_ir::{Axes, Var};
 
+use super::bytes::{ScaledBytes, ScaledTile};
 use super::scale::{self, Decoding, PROGRESS_ROWS};
 use super::{Computation, MAX_ROWS, OperandCode, Scaling, Staging};
 use crate::attention::operands::{KeyOperand, Operand, RowIndex};
@@ -12,7 +13,7 @@ use crate::attention::pages::{TileRows, TileRuns};
 use crate::buffer::Buffer;
 use crate::code::{Context, Extent, Interpreter, MAX_AREA, MAX_SIDE};
 use crate::error::OutOfMemory;
-use crate::level::with_simd;
+use crate::level::{Level, with_simd};
 use crate::simd::convert::{Float, with_float};
 use crate::simd::{Simd, vectorised};
 
@@ -25,7 +26,7 @@ pub(in crate::attention) struct OperandReader {
     rows: Box<RowList>,
     /// For each chunk of each of `rows`.
     factors: Buffer,
-    /// Stored factors, before they are converted.
+    /// Stored factors before they are converted, and then a multiple of each.
     spare: Buffer,
 }
 
@@ -113,6 +114,39 @@ impl OperandReader {
         }
     }
 
+    /// The open tile's codes for one head, if the products can scale them.
+    pub fn scaled_bytes<'a>(
+        &'a mut self,
+        level: Level,
+        rows: HeadRows<'a>,
+    ) -> Option<ScaledTile<'a>> {
+        let scaling = self.computation.as_ref()?.scaling.as_ref()?;
+        let (splitting, places) = scaling.splitting.zip(scaling.factor_places.as_ref())?;
+        let codes = rows.of_source(scaling.code_places.source);
+        let chunks = scaling.columns.len();
+        let offsets = &scaling.code_places.offsets(codes.operand)[..chunks];
+        let first_byte = offsets[0];
+        let chunk_bytes = offsets[1.min(chunks - 1)].checked_sub(first_byte)?;
+        if !(offsets.iter().enumerate()).all(|(n, &offset)| offset == first_byte + n * chunk_bytes)
+        {
+            return None;
+        }
+
+        let stored = rows.of_source(places.source);
+        scale::read_factors(level, places, stored, &mut self.spare, &mut self.factors);
+        let factors = &mut self.factors[..rows.tile.keys() * chunks];
+        if !splitting.split(level, factors, &mut self.spare) {
+            return None;
+        }
+        let scaling = ScaledBytes {
+            first_byte,
+            chunk_bytes,
+            chunks,
+            multiples: [&self.factors, &self.spare],
+        };
+        Some(ScaledTile { codes, scaling })
+    }
+
     /// The open tile's rows for one of its `heads`. While it computes them, it calls `progress`
     /// after every [`PROGRESS_ROWS`] or so.
     #[inline]
@@ -132,18 +166,14 @@ impl OperandReader {
         let to = staged.operand;
         if let Some(scaling) = &own.scaling {
             let factors = &mut self.factors[listed.start * scaling.columns.len()..];
-            let mut half_factors = None;
             if let Some(places) = &scaling.factor_places {
                 let stored = rows.of_source(places.source);
                 scale::read_factors(context.level, places, stored, &mut self.spare, factors);
-                let is_half = stored.operand.tensor.dtype == DType::F16;
-                half_factors = is_half.then(|| self.spare.cast());
             }
             let decoding = Decoding {
                 scaling,
                 codes: rows.of_source(scaling.code_places.source),
                 factors,
-                half_factors,
                 to,
                 progress,
             };

@@ -19,7 +19,7 @@ use crate::simd::{NibbleOrder, Simd, vectorised};
 pub(super) const CHUNK_COLUMNS: usize = 32;
 /// The rows from one report of progress to the next.
 pub(in crate::attention) const PROGRESS_ROWS: usize = 8;
-const MAX_CHUNKS: usize = MAX_HEAD_DIM.div_ceil(CHUNK_COLUMNS);
+pub(super) const MAX_CHUNKS: usize = MAX_HEAD_DIM.div_ceil(CHUNK_COLUMNS);
 
 /// One head of a tile, to be decoded.
 pub(super) struct Decoding<'a> {
@@ -27,15 +27,11 @@ pub(super) struct Decoding<'a> {
     pub codes: TileRows<'a>,
     /// One for each chunk of each row.
     pub factors: &'a [f32],
-    /// The same, if they are stored as f16.
-    #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))]
-    pub half_factors: Option<&'a [f16]>,
     pub to: &'a Operand,
     pub progress: &'a mut dyn FnMut(),
 }
 
-/// Reads the factor of each chunk of each row. `spare` has as much room as `to`, and gets them as
-/// they are stored.
+/// Reads the factor of each chunk of each row. `spare` has as much room as `to`.
 pub(super) fn read_factors(
     level: Level,
     places: &Places,
@@ -50,7 +46,14 @@ pub(super) fn read_factors(
     let offsets = &places.offsets(tile.operand)[..chunks];
     let is_contiguous = *row_stride == chunks && offsets.iter().copied().eq(0..chunks);
     let to = &mut to[..tile.keys() * chunks];
+    let only_run = tile.runs().next().filter(|run| run.len == tile.keys());
+    let in_place = only_run
+        .and_then(|run| run.offset)
+        .filter(|_| is_contiguous);
     with_simd!(level, simd => with_float!(tensor.dtype, T => vectorised!(simd, {
+        if let Some(start) = in_place {
+            return T::widen(simd, tensor.elements(start, to.len()), to);
+        }
         let gathered = &mut bytemuck::cast_slice_mut::<f32, T>(spare)[..to.len()];
         let mut first = 0;
         for run in tile.runs() {
@@ -77,28 +80,6 @@ pub(super) fn read_factors(
 
 impl Decoding<'_> {
     pub fn run(self, level: Level) {
-        // Such a product is exact in f32, so computing it in f16 gives the same bits.
-        #[cfg(target_arch = "x86_64")]
-        if let (Codes::Signed, DType::F16) = (self.scaling.codes, self.to.tensor.dtype)
-            && let Some(factors) = self.half_factors
-            && let crate::level::Vectors::Avx512(simd) = level.vectors
-            && let Some(fp16) = simd.fp16()
-        {
-            let mut this = self;
-            return vectorised!(simd, {
-                this.for_each_chunk(
-                    simd,
-                    CHUNK_COLUMNS,
-                    factors,
-                    #[inline(always)]
-                    |codes, factor, to| {
-                        let codes = codes.first_chunk().expect("a chunk has its bytes");
-                        let to = to.first_chunk_mut().expect("a chunk has its columns");
-                        fp16.scale_bytes(codes, factor, to);
-                    },
-                );
-            });
-        }
         with_simd!(level, simd => match self.to.tensor.dtype {
             DType::F16 => self.run_as::<_, f16>(simd),
             DType::Bf16 => self.run_as::<_, bf16>(simd),
@@ -111,12 +92,11 @@ impl Decoding<'_> {
         macro_rules! chunks {
             ($bytes:expr, |$codes:ident, $factor:ident, $to:ident| $decode:expr) => {
                 vectorised!(simd, {
-                    self.for_each_chunk::<S, T, f32>(
+                    self.for_each_chunk::<S, T>(
                         simd,
                         $bytes,
-                        self.factors,
                         #[inline(always)]
-                        |$codes, &$factor, $to| $decode,
+                        |$codes, $factor, $to| $decode,
                     )
                 })
             };
@@ -143,17 +123,17 @@ impl Decoding<'_> {
 
     /// Gives `decode` so many bytes of each chunk, its factor, and its columns of the result.
     #[inline(always)]
-    fn for_each_chunk<S: Simd, T: Float, Factor>(
+    fn for_each_chunk<S: Simd, T: Float>(
         &mut self,
         simd: S,
         bytes: usize,
-        factors: &[Factor],
-        decode: impl Fn(&[u8], &Factor, &mut [T]),
+        decode: impl Fn(&[u8], f32, &mut [T]),
     ) {
         let source = self.codes.operand;
         let columns = &self.scaling.columns[..];
         let offsets = self.scaling.code_places.offsets(source);
         let depth = self.to.depth;
+        let (row_stride, row_bytes) = (source.row_stride, source.depth);
         let mut chunks = offsets.iter().zip(columns);
         assert!(
             chunks
@@ -169,7 +149,7 @@ impl Decoding<'_> {
             };
             let span = (run.len - 1) * source.row_stride + source.depth;
             let codes = source.tensor.elements::<u8>(offset, span);
-            let factors = factors[rows.start * columns.len()..].chunks_exact(columns.len());
+            let factors = self.factors[rows.start * columns.len()..].chunks_exact(columns.len());
             self.to.tensor.write(
                 rows.start * depth,
                 rows.len() * depth,
@@ -180,8 +160,9 @@ impl Decoding<'_> {
                         if (rows.start + row).is_multiple_of(PROGRESS_ROWS) {
                             (self.progress)();
                         }
-                        let codes = &codes[row * source.row_stride..][..source.depth];
-                        for ((&offset, &column), factor) in offsets.iter().zip(columns).zip(factors)
+                        let codes = &codes[row * row_stride..][..row_bytes];
+                        for ((&offset, &column), &factor) in
+                            offsets.iter().zip(columns).zip(factors)
                         {
                             // SAFETY: each chunk lies within a row of codes, as asserted.
                             let codes =
@@ -215,7 +196,7 @@ impl Decoding<'_> {
 impl Places {
     /// Each chunk's place in a row of the source.
     #[inline]
-    fn offsets(&self, source: &Operand) -> [usize; MAX_CHUNKS] {
+    pub(super) fn offsets(&self, source: &Operand) -> [usize; MAX_CHUNKS] {
         let mut offsets = [0; MAX_CHUNKS];
         for (offset, indices) in offsets.iter_mut().zip(&self.indices) {
             *offset = source.tensor.offset_in_row(indices);

@@ -1,21 +1,20 @@
 //! The kernel for a few rows, which is bound by memory.
 //!
-//! It reads K and V where they are stored, with the depth along the lanes, and prefetches the next
-//! tile meanwhile. Where a key's heads lie side by side, one task takes several of them, so that
+//! It reads K and V where they are stored, with the depth along the lanes, and prefetches each
+//! product's operand during the product before it. Where a key's heads lie side by side, one task takes several of them, so that
 //! it reads whole pages.
 
 mod kernels;
 mod layout;
 mod pointers;
-mod prefetch;
 mod reader;
+mod rows;
 
 use attnc_ir::MAX_HEAD_DIM;
 
 use self::kernels::{AddValues, Score, WeightRow};
-use self::layout::{BLOCK_ROWS, InterleavedRows, blocks_of_head, for_each_row};
+use self::layout::{InterleavedRows, blocks_of_head, for_each_row};
 use self::pointers::{Addresses, MAX_TILE_KEYS};
-use self::prefetch::Prefetcher;
 use self::reader::{ReadScratch, TileReader};
 use super::closures::{Block, Closures};
 use super::computed::{self, HeadRows, OperandReader, Staging};
@@ -23,6 +22,7 @@ use super::matrix::{Matrix, MatrixMut};
 use super::operands::{KeyOperand, Operands};
 use super::output::RowWriter;
 use super::pages::TileRuns;
+use super::prefetch::Prefetcher;
 use super::rows::TaskRows;
 use super::schedule::Task;
 use super::spec::Spec;
@@ -44,7 +44,7 @@ const TILE_BYTES: usize = 32 * 1024;
 /// The most that it may take. Two tiles of K and two of V stay in the second-level cache.
 const MAX_TILE_BYTES: usize = 128 * 1024;
 /// The bytes that a head of a computed tile should take, to stay in the first-level cache.
-const STAGED_BYTES: usize = 16 * 1024;
+const STAGED_BYTES: usize = 32 * 1024;
 
 /// One worker's scratch.
 pub(super) struct Decode {
@@ -90,7 +90,7 @@ impl Decode {
             weighting: spec.weighting,
             closures: Closures::new(&spec.row_major)?,
             tiles: TileWalk::new(spec, MAX_TILE_KEYS)?,
-            prefetcher: Prefetcher::IDLE,
+            prefetcher: Prefetcher::new(spec.level)?,
             queries: InterleavedRows::new(level, MAX_ROWS, keys.format)?,
             scores: full_register()?,
             weights: Buffer::new(MAX_ROWS * MAX_TILE_KEYS)?,
@@ -131,8 +131,9 @@ impl Decode {
         self.values.operand.invalidate();
     }
 
-    /// Folds every visible tile of keys into the task's rows.
-    pub fn run(&mut self, task: &Task, writer: &mut RowWriter) -> TileCounts {
+    /// Folds every visible tile of keys into the task's rows. The last product prefetches the start
+    /// of the `next` task.
+    pub fn run(&mut self, task: &Task, next: Option<&Task>, writer: &mut RowWriter) -> TileCounts {
         let tile_keys = self.tile_keys(task);
         self.begin(task, tile_keys);
         let addresses = &mut { Addresses::EMPTY };
@@ -143,13 +144,19 @@ impl Decode {
                 continue;
             };
             if gives_scores {
+                self.prefetch_next_keys(task, next, tile_keys);
                 self.write_scores(task, block, addresses, writer);
             } else {
                 if must_carry(multiplied) {
                     self.for_each_sum(task, |_, sums| writer.carry(sums));
                     self.clear_sums(task);
                 }
-                self.attend(task, &block, multiplied == 0, addresses);
+                self.prefetcher
+                    .push_tile(task, &task.operands.v, self.tiles.current());
+                self.score(task, &block, addresses);
+                self.weigh(task, &block);
+                self.prefetch_next_keys(task, next, tile_keys);
+                self.add_values(task, addresses);
             }
             multiplied += 1;
         }
@@ -161,28 +168,6 @@ impl Decode {
         TileCounts::new(multiplied, task.keys.len().div_ceil(tile_keys))
     }
 
-    /// Adds a tile to the sums.
-    fn attend(&mut self, task: &Task, block: &Block, is_first: bool, addresses: &mut Addresses) {
-        let key_work = self.work(task, &self.keys);
-        let value_work = self.work(task, &self.values);
-        // Nothing has prefetched the first tile, so its values go before the next tile.
-        if is_first {
-            let values = task
-                .operands
-                .v
-                .worth_prefetching(self.tiles.current(), task.kv_head);
-            self.prefetcher.begin(values, task.kv_heads(), key_work);
-        } else {
-            self.prefetch_next_tile(task, key_work + value_work);
-        }
-        self.score(task, block, addresses);
-        self.weigh(task, block);
-        if is_first {
-            self.prefetch_next_tile(task, value_work);
-        }
-        self.add_values(task, addresses);
-    }
-
     /// Writes a tile of the result of `scores`.
     fn write_scores(
         &mut self,
@@ -191,7 +176,6 @@ impl Decode {
         addresses: &mut Addresses,
         writer: &mut RowWriter,
     ) {
-        self.prefetch_next_tile(task, self.work(task, &self.keys));
         self.score(task, &block, addresses);
         let scores = Matrix::new(&self.scores, block.keys.len());
         block.keys.end = block.keys.start + self.tiles.current().keys();
@@ -204,13 +188,16 @@ impl Decode {
         let pitch = block.keys.len();
         let tile = self.tiles.current();
         self.keys.operand.open(context, tile, task.kv_head_range());
+        let pace = &mut self
+            .prefetcher
+            .spread_over(self.keys.ticks(task, tile.keys()));
         for head in heads(task, &task.operands.k, tile) {
             let scratch = ReadScratch {
                 staging: &mut self.staging,
                 addresses,
-                prefetcher: &mut self.prefetcher,
+                pace,
             };
-            self.keys.read(context, head, scratch, |keys, prefetcher| {
+            self.keys.read(context, head, scratch, |keys, pace| {
                 for rows in blocks_of_head(task, head.place) {
                     let queries = self.queries.block(&rows);
                     let scores = &mut self.scores[rows.start * pitch..rows.end * pitch];
@@ -220,7 +207,7 @@ impl Decode {
                         keys,
                         scale,
                         scores,
-                        prefetcher,
+                        pace,
                     };
                     product.multiply(self.level);
                 }
@@ -260,24 +247,26 @@ impl Decode {
         self.values
             .operand
             .open(context, tile, task.kv_head_range());
+        let pace = &mut self
+            .prefetcher
+            .spread_over(self.values.ticks(task, tile.keys()));
         for head in heads(task, &task.operands.v, tile) {
             let scratch = ReadScratch {
                 staging: &mut self.staging,
                 addresses,
-                prefetcher: &mut self.prefetcher,
+                pace,
             };
-            self.values
-                .read(context, head, scratch, |values, prefetcher| {
-                    for rows in blocks_of_head(task, head.place) {
-                        let product = AddValues {
-                            results: self.results.block_mut(&rows),
-                            weights: &weights[rows],
-                            values,
-                            prefetcher,
-                        };
-                        product.multiply(self.level);
-                    }
-                });
+            self.values.read(context, head, scratch, |values, pace| {
+                for rows in blocks_of_head(task, head.place) {
+                    let product = AddValues {
+                        results: self.results.block_mut(&rows),
+                        weights: &weights[rows],
+                        values,
+                        pace,
+                    };
+                    product.multiply(self.level);
+                }
+            });
         }
     }
 
@@ -331,21 +320,13 @@ impl Decode {
         (coverage != Coverage::Empty).then_some(block)
     }
 
-    /// Has the next tile prefetched during so much work on this one.
-    fn prefetch_next_tile(&mut self, task: &Task, work: usize) {
-        let Some(next) = self.tiles.next() else {
-            return self.prefetcher.stop();
-        };
-        let keys = task.operands.k.worth_prefetching(next, task.kv_head);
-        let values = task.operands.v.worth_prefetching(next, task.kv_head);
-        self.prefetcher
-            .begin(keys.chain(values), task.kv_heads(), work);
-    }
-
-    /// The work on this tile of K or V: each row is computed once, and read for each block.
-    fn work(&self, task: &Task, reader: &TileReader) -> usize {
-        let reads = task.rows_per_kv_head().div_ceil(BLOCK_ROWS) * reader.format.bytes();
-        task.kv_heads() * self.tiles.current().keys() * (reader.staging_work + reads)
+    fn prefetch_next_keys(&mut self, task: &Task, next_task: Option<&Task>, tile_keys: usize) {
+        let keys = &task.operands.k;
+        if let Some(tile) = self.tiles.next() {
+            self.prefetcher.push_tile(task, keys, tile);
+        } else if let Some(next) = next_task {
+            self.prefetcher.push_first_keys(next, keys, tile_keys);
+        }
     }
 
     /// The keys in each of a task's tiles: a power of two.

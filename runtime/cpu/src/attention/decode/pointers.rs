@@ -2,12 +2,13 @@
 
 use attnc_ir::{DType, MAX_HEAD_DIM};
 
+use crate::attention::computed::{ScaledBytes, ScaledTile};
 use crate::attention::pages::TileRows;
 
 /// The most keys in a tile.
 pub(super) const MAX_TILE_KEYS: usize = 128;
-/// The most keys that a product takes at a time.
-pub(super) const KEY_GROUP: usize = 8;
+/// The keys whose dot products have their lanes added up together.
+pub(super) const KEY_GROUP: usize = 4;
 /// The bytes from one use of a set of the first-level cache to the next.
 const CACHE_PERIOD: usize = 4096;
 const CACHE_WAYS: usize = 8;
@@ -25,13 +26,15 @@ pub(super) struct RowFormat {
 /// Room for the addresses of a tile.
 pub(super) struct Addresses([*const u8; MAX_TILE_KEYS]);
 
-/// Every address is valid for a row of `format`.
+/// Every address is valid for a row of `format`, or for one that `scaling` covers.
 pub(super) struct RowPointers<'a> {
     /// Rows of zeros fill the last group.
     addresses: &'a [*const u8],
     keys: usize,
     format: RowFormat,
-    cached_groups: usize,
+    cached_keys: usize,
+    /// Present if the rows are codes. The format is then that of what they stand for.
+    scaling: Option<ScaledBytes<'a>>,
 }
 
 impl RowFormat {
@@ -66,6 +69,7 @@ impl Addresses {
     }
 
     /// Points at a tile's rows. Absent ones are zero.
+    #[inline(always)]
     pub fn of_tile<'a>(&'a mut self, tile: TileRows<'a>) -> RowPointers<'a> {
         let operand = tile.operand;
         let format = RowFormat {
@@ -92,6 +96,28 @@ impl Addresses {
         self.lend(keys, format, operand.row_stride)
     }
 
+    /// Points at a tile's codes, which stand for rows of `depth` floats. It gives `None` if an absent
+    /// row would be too long.
+    #[inline(always)]
+    pub fn of_codes<'a>(
+        &'a mut self,
+        tile: ScaledTile<'a>,
+        depth: usize,
+    ) -> Option<RowPointers<'a>> {
+        let row_bytes = tile.codes.operand.row_bytes();
+        if row_bytes > size_of_val(&ZEROS) {
+            return None;
+        }
+        let codes = self.of_tile(tile.codes);
+        assert!(tile.scaling.covers(row_bytes, depth, codes.addresses.len()));
+        let dtype = DType::F32;
+        Some(RowPointers {
+            format: RowFormat { dtype, depth },
+            scaling: Some(tile.scaling),
+            ..codes
+        })
+    }
+
     /// The first `keys` addresses have just been set to rows of `format`.
     #[inline(always)]
     fn lend(&mut self, keys: usize, format: RowFormat, row_stride: usize) -> RowPointers<'_> {
@@ -106,23 +132,33 @@ impl Addresses {
             addresses,
             keys,
             format,
-            cached_groups: cached_keys / KEY_GROUP,
+            cached_keys,
+            scaling: None,
         }
     }
 }
 
-impl RowPointers<'_> {
-    /// The rows, `N` at a time. Rows of zeros fill the last group.
+impl<'a> RowPointers<'a> {
     #[inline(always)]
-    pub fn groups<const N: usize>(&self) -> &[[*const u8; N]] {
-        &self.addresses.as_chunks().0[..self.keys.div_ceil(N)]
+    pub fn scaling(&self) -> Option<ScaledBytes<'a>> {
+        self.scaling
     }
 
-    /// How many groups of [`KEY_GROUP`] rows stay in the first-level cache while they are read a
-    /// few columns at a time.
     #[inline(always)]
-    pub fn cached_groups(&self) -> usize {
-        self.cached_groups
+    pub fn rows(&self) -> &[*const u8] {
+        &self.addresses[..self.keys]
+    }
+
+    /// Rows of zeros fill the last group.
+    #[inline(always)]
+    pub fn groups(&self) -> &[[*const u8; KEY_GROUP]] {
+        self.addresses.as_chunks().0
+    }
+
+    /// How many rows stay in the first-level cache while they are read a few columns at a time.
+    #[inline(always)]
+    pub fn cached_keys(&self) -> usize {
+        self.cached_keys
     }
 
     #[inline(always)]

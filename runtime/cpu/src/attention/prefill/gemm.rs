@@ -7,9 +7,9 @@
 
 use std::ops::Range;
 
-use super::prefetch::Prefetcher;
 use super::words::{Vector, Words};
 use crate::attention::matrix::Matrix;
+use crate::attention::prefetch::Prefetcher;
 use crate::simd::{Lanes, Simd, prefetch, vectorised};
 
 /// The steps of scores that are summed at a time. So much of two strips stays in the first-level

@@ -8,7 +8,6 @@
 pub(super) mod blocks;
 pub(super) mod gemm;
 pub(super) mod panel;
-pub(super) mod prefetch;
 pub(super) mod product;
 pub(super) mod range_mask;
 #[cfg(target_arch = "x86_64")]
@@ -19,7 +18,6 @@ mod words;
 use self::blocks::Blocking;
 use self::gemm::{Gemm, GemmKind};
 use self::panel::Panel;
-use self::prefetch::Prefetcher;
 use self::product::Product;
 use self::strips::{StripShape, Strips};
 use super::closures::{Block, Closures};
@@ -28,6 +26,7 @@ use super::matrix::{Matrix, MatrixMut};
 use super::operands::{KeyOperand, Layout};
 use super::output::RowWriter;
 use super::pages::{TileRows, TileRuns};
+use super::prefetch::Prefetcher;
 use super::rows::KeyBounds;
 use super::schedule::Task;
 use super::spec::Spec;
@@ -64,7 +63,6 @@ pub(super) struct Prefill {
     scores: [Buffer; 2],
     /// For `scores`: the same, row-major.
     transposed: Buffer,
-    queries_are_stored: bool,
     /// Whether the last task has prefetched the start of the one that follows it.
     has_prefetched_next: bool,
 }
@@ -93,14 +91,13 @@ impl Prefill {
                 strip_rows: shape.rows,
                 granule: product.granule(),
             },
-            prefetcher: Prefetcher::new()?,
+            prefetcher: Prefetcher::new(spec.level)?,
             strips: Strips::new(spec, shape)?,
             key_bounds: Default::default(),
             keys: TileOperand::new(&spec.keys, key_panel)?,
             values: TileOperand::new(&spec.values, value_panel)?,
             transposed: Buffer::new(TILE_KEYS * shape.rows)?,
             has_prefetched_next: false,
-            queries_are_stored: !spec.queries.is_staged(),
             scores: [full_register()?, full_register()?],
             product,
         })
@@ -310,7 +307,12 @@ impl Prefill {
         if let Some(next) = self.tiles.next() {
             self.prefetcher.push_keys_and_values(task, next);
         } else if let Some(next) = next_task {
-            self.prefetcher.push_start(next, TILE_KEYS);
+            for operand in [&next.operands.v, &next.operands.k] {
+                self.prefetcher.push_first_keys(next, operand, TILE_KEYS);
+            }
+            let first_rows = 0..next.rows.len().min(2 * self.strips.shape.rows);
+            self.prefetcher
+                .push_task_rows(next, &next.operands.q, first_rows);
             self.has_prefetched_next = task.operands.kv_layout != Layout::Paged;
         }
     }
@@ -345,13 +347,10 @@ impl Prefill {
     fn prefetch_rows(&mut self, task: &Task, strip: usize) {
         let operands = task.operands;
         let results = (!operands.gives_scores()).then_some((&operands.out, strip));
-        let queries = self.queries_are_stored.then_some((&operands.q, strip + 2));
-        for (operand, strip) in results.into_iter().chain(queries) {
+        for (operand, strip) in results.into_iter().chain([(&operands.q, strip + 2)]) {
             let rows = self.strips.shape.rows_of(strip);
-            for row in rows.start..rows.end.min(task.rows.len()) {
-                let offset = operand.offset(self.closures.rows.index(task, row));
-                self.prefetcher.push_rows(operand, offset, 1);
-            }
+            let rows = rows.start..rows.end.min(task.rows.len());
+            self.prefetcher.push_task_rows(task, operand, rows);
         }
     }
 }

@@ -5,11 +5,11 @@ use bytemuck::cast_slice_mut;
 
 use super::gemm::{Gemm, Gemms};
 use super::panel::Panel;
-use super::prefetch::Prefetcher;
 use super::words::{EmulatedPairs, Floats};
 use crate::attention::matrix::MatrixMut;
 use crate::attention::operands::Operand;
 use crate::attention::pages::TileRows;
+use crate::attention::prefetch::Prefetcher;
 use crate::attention::spec::Spec;
 use crate::attention::stage;
 use crate::attention::weighting::MAX_STRIP_ROWS;

@@ -1,8 +1,8 @@
 //! The products on AMX, a square of the result at a time.
 
 use super::gemm::{Gemm, GemmKind, Gemms};
-use super::prefetch::Prefetcher;
 use super::product::PairDot;
+use crate::attention::prefetch::Prefetcher;
 use crate::level::Level;
 use crate::simd::amx::{Amx, SQUARE_SIDE, Square};
 use crate::simd::{Lanes, Simd, Unrolled, vectorised};
