@@ -6,6 +6,8 @@ use attnc_ir::{Program, Summary, Var};
 
 use crate::code::{Compiler, Context, Extent, Interpreter, MAX_AREA, MAX_SIDE, Shape, Variables};
 use crate::error::{Error, OutOfMemory};
+use crate::level::with_simd;
+use crate::simd::{Simd, vectorised};
 use crate::tensor::Strided;
 use crate::workers::{Executor, PerWorker};
 
@@ -118,14 +120,18 @@ impl Summariser {
             let end = rows.start + extent.outer;
             self.condition.set(row_index, indices(rows.start..end));
             self.condition.run(context, extent);
-            for row in self.condition.result::<u32>(0).chunks(extent.inner) {
-                for (holds, element) in column_holds.iter_mut().zip(row) {
-                    *holds &= element;
+            let elements = self.condition.result::<u32>(0);
+            let (column_holds, cells_hold) = (&mut *column_holds, &mut *cells);
+            with_simd!(context.level, simd => vectorised!(simd, {
+                for row in elements.chunks_exact(extent.inner) {
+                    for (holds, element) in column_holds.iter_mut().zip(row) {
+                        *holds &= element;
+                    }
                 }
-            }
-            for (cell, own) in cells.iter_mut().zip(column_holds.chunks(cell_columns)) {
-                *cell = own.iter().fold(1, |all, holds| all & holds) as u8;
-            }
+                for (cell, own) in cells_hold.iter_mut().zip(column_holds.chunks(cell_columns)) {
+                    *cell = own.iter().fold(1, |all, holds| all & holds) as u8;
+                }
+            }));
             if !cells.contains(&1) {
                 return;
             }

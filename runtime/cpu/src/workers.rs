@@ -74,6 +74,11 @@ impl<T: Send> PerWorker<T> {
 }
 
 impl TaskQueue {
+    /// The tasks that no worker has taken.
+    pub fn left(&self) -> usize {
+        self.count.saturating_sub(self.next.load(Ordering::Relaxed))
+    }
+
     /// The items of the tasks that this worker takes, where `items` are dealt `per_task` at a time.
     pub fn items(&self, per_task: usize, items: usize) -> impl Iterator<Item = usize> {
         self.flat_map(move |task| task * per_task..items.min((task + 1) * per_task))

@@ -46,10 +46,12 @@ use crate::workers::{Executor, PerWorker};
 
 /// The multiply-adds that make one more worker worth waking.
 const MULTIPLY_ADDS_PER_WORKER: f32 = 65536.0;
-/// Light tasks are dealt in batches of up to so many multiply-adds, so that each can prefetch the next.
+/// Light tasks are dealt in batches of up to so many multiply-adds.
 const MULTIPLY_ADDS_PER_BATCH: f32 = 1e7;
 /// Batches are kept small enough for each worker to have this many.
 const BATCHES_PER_WORKER: usize = 16;
+/// While so many batches are left for each worker, it takes its next one early, to prefetch it.
+const SPARE_BATCHES_PER_WORKER: usize = 3;
 /// The floats of partial results that make one more worker worth waking.
 const MERGED_FLOATS_PER_WORKER: usize = 8192;
 /// The rows that one task checks for belonging to no sequence.
@@ -152,6 +154,7 @@ impl AttentionStep {
         let light_tasks = MULTIPLY_ADDS_PER_BATCH * tasks as f32 / to.schedule.multiply_adds;
         let spare_tasks = tasks / (self.scratch.workers() * BATCHES_PER_WORKER);
         let per_batch = spare_tasks.min(light_tasks as usize).max(1);
+        let spare_batches = self.scratch.workers() * SPARE_BATCHES_PER_WORKER;
         self.scratch.run(
             executor,
             workers,
@@ -160,20 +163,22 @@ impl AttentionStep {
                 scratch.kernels.prefill.invalidate(to.operands.context);
                 scratch.kernels.decode.invalidate(to.operands.context);
                 let mut writer = scratch.output.writer(to);
-                for batch in queue {
-                    let numbers = batch * per_batch..tasks.min((batch + 1) * per_batch);
-                    let mut batch = numbers
-                        .map(|number| to.schedule.task(to.operands, number))
-                        .peekable();
-                    let mut own = TileCounts::default();
-                    while let Some(task) = batch.next() {
-                        let tiles = scratch.kernels.run(&task, batch.peek(), &mut writer);
-                        own.skipped += tiles.skipped;
-                        own.all += tiles.all;
-                    }
-                    skipped.fetch_add(own.skipped, Relaxed);
-                    all.fetch_add(own.all, Relaxed);
+                let mut tasks = (queue.items(per_batch, tasks))
+                    .map(|number| (number, to.schedule.task(to.operands, number)))
+                    .peekable();
+                let mut own = TileCounts::default();
+                while let Some((number, task)) = tasks.next() {
+                    // To look past its batch, a worker takes the next one from the others.
+                    let may_look = (number + 1) % per_batch > 0 || queue.left() >= spare_batches;
+                    let next = may_look.then(|| tasks.peek()).flatten();
+                    let tiles = scratch
+                        .kernels
+                        .run(&task, next.map(|(_, task)| task), &mut writer);
+                    own.skipped += tiles.skipped;
+                    own.all += tiles.all;
                 }
+                skipped.fetch_add(own.skipped, Relaxed);
+                all.fetch_add(own.all, Relaxed);
             },
         )?;
         Ok(TileCounts {

@@ -16,8 +16,6 @@ use super::sums::{LongSums, Partials, RowSums};
 use super::weighting::{RowStats, Weighting};
 use crate::code::{Extent, Interpreter, MAX_SIDE};
 use crate::error::OutOfMemory;
-use crate::level::with_simd;
-use crate::simd::{Simd, vectorised};
 
 /// One worker's scratch for writing rows.
 pub(super) struct Output {
@@ -80,21 +78,23 @@ impl RowWriter<'_> {
         let operands = self.to.operands;
         let sequence = task.sequence;
         self.output.results.clear();
-        with_simd!(operands.context.level, simd => vectorised!(simd, {
-            for (n, &last_stats) in sums.stats.iter().enumerate() {
-                let row = sums.first_row + n;
-                let values = sums.values.row(n, operands.v.depth);
-                let stats = self.include_carried(row, last_stats, values);
-                if sequence.splits > 1 {
-                    let partials = sequence.partials(task.kv_head, task.rows.start + row);
-                    self.to.partials.store(partials.start + task.split, stats, values);
-                } else {
-                    self.normalise(sequence, rows.index(task, row), stats, values);
-                }
+        for (n, &last_stats) in sums.stats.iter().enumerate() {
+            let row = sums.first_row + n;
+            let values = sums.values.row(n, operands.v.depth);
+            let stats = self.include_carried(row, last_stats, values);
+            if sequence.splits > 1 {
+                let partials = sequence.partials(task.kv_head, task.rows.start + row);
+                self.to
+                    .partials
+                    .store(partials.start + task.split, stats, values);
+            } else {
+                self.normalise(sequence, rows.index(task, row), stats, values);
             }
-            let values = Matrix::new(sums.values.data, sums.values.pitch);
-            self.output.results.write(operands, 0..operands.v.depth, values);
-        }));
+        }
+        let values = Matrix::new(sums.values.data, sums.values.pitch);
+        self.output
+            .results
+            .write(operands, 0..operands.v.depth, values);
     }
 
     /// Writes a block of row-major scores, and `-inf` for the keys that its rows have skipped. A
@@ -122,7 +122,9 @@ impl RowWriter<'_> {
     fn skip_scores(&mut self, task: &Task, rows: &TaskRows, block: &Range<usize>, end: usize) {
         self.output.results.clear();
         for row in block.start..block.end.min(task.rows.len()) {
-            self.list(task.sequence, rows.index(task, row));
+            let at = rows.index(task, row);
+            let is_own = self.owns(task.sequence, at);
+            self.output.results.push(at, is_own, 1.0);
         }
         let first = self.output.scored[block.start].max(task.keys.start);
         self.output
@@ -146,7 +148,7 @@ impl RowWriter<'_> {
         let values = &mut [0.0; MAX_HEAD_DIM][..operands.v.depth];
         for row in task.rows.clone() {
             for partial in sequence.partials(kv_head, row) {
-                let stats = self.to.partials.load(partial, values);
+                let (stats, values) = self.to.partials.load(partial);
                 self.output.long_sums.add(0, stats, values);
             }
             let stats = self.output.long_sums.take(0, values);
@@ -175,7 +177,7 @@ impl RowWriter<'_> {
             results.clear();
             for head in first..operands.q.heads.min(first + results::MAX_ROWS) {
                 let at = RowIndex { outer, head, row };
-                results.push(at, true);
+                results.push(at, true, 1.0);
                 write_lse(operands, at, RowStats::EMPTY);
             }
             results.fill(operands, 0..operands.out.depth, unseen);
@@ -193,16 +195,13 @@ impl RowWriter<'_> {
         long_sums.take(row, values)
     }
 
-    /// Lists a row for writing, and says whether it is this sequence's to write.
+    /// Whether a row is this sequence's to write.
     #[inline(always)]
-    fn list(&mut self, sequence: &Sequence, at: RowIndex) -> bool {
-        let owner = self.to.schedule.owner(self.to.operands, at.outer, at.row);
-        let is_own = owner == Some(sequence.index);
-        self.output.results.push(at, is_own);
-        is_own
+    fn owns(&self, sequence: &Sequence, at: RowIndex) -> bool {
+        self.to.schedule.owner(self.to.operands, at.outer, at.row) == Some(sequence.index)
     }
 
-    /// Turns a row's sums into its result, lists it, and writes its `lse`.
+    /// Lists a row with the factor that turns its sums into its result, and writes its `lse`.
     #[inline(always)]
     fn normalise(
         &mut self,
@@ -212,15 +211,17 @@ impl RowWriter<'_> {
         values: &mut [f32],
     ) {
         let operands = self.to.operands;
-        if !self.list(sequence, at) {
-            return;
+        if !self.owns(sequence, at) {
+            return self.output.results.push(at, false, 1.0);
         }
         let sink = self.output.sink.as_mut();
         let sink = sink.map(|code| evaluate_sink(code, operands, sequence, at.head));
-        match self.output.weighting.normalise(&mut stats, sink) {
-            Some(factor) => scale(values, factor),
-            None => values.fill(0.0),
+        let factor = self.output.weighting.normalise(&mut stats, sink);
+        let rounded = factor.map(|factor| factor as f32).filter(|x| x.is_normal());
+        if rounded.is_none() {
+            scale_exactly(values, factor);
         }
+        self.output.results.push(at, true, rounded.unwrap_or(1.0));
         write_lse(operands, at, stats);
     }
 }
@@ -233,16 +234,11 @@ fn write_lse(operands: &Operands, at: RowIndex, stats: RowStats) {
     }
 }
 
-#[inline(always)]
-fn scale(values: &mut [f32], factor: f64) {
-    let rounded = factor as f32;
-    if rounded.is_normal() {
-        values.iter_mut().for_each(|x| *x *= rounded);
-    } else {
-        // Behind a strong sink the factor underflows an f32, and zero times infinity is NaN.
-        for x in values {
-            *x = (f64::from(*x) * factor) as f32;
-        }
+/// Behind a strong sink the factor underflows an f32, and zero times infinity is NaN.
+#[inline(never)]
+fn scale_exactly(values: &mut [f32], factor: Option<f64>) {
+    for x in values {
+        *x = factor.map_or(0.0, |factor| (f64::from(*x) * factor) as f32);
     }
 }
 

@@ -28,6 +28,8 @@ struct Row {
     at: RowIndex,
     /// It is false if bad offsets have given the row to another sequence.
     is_written: bool,
+    /// What multiplies its values.
+    factor: f32,
 }
 
 impl Results {
@@ -49,8 +51,12 @@ impl Results {
     }
 
     #[inline(always)]
-    pub fn push(&mut self, at: RowIndex, is_written: bool) {
-        self.rows[self.count] = Row { at, is_written };
+    pub fn push(&mut self, at: RowIndex, is_written: bool, factor: f32) {
+        self.rows[self.count] = Row {
+            at,
+            is_written,
+            factor,
+        };
         self.count += 1;
     }
 
@@ -63,7 +69,7 @@ impl Results {
             return;
         }
         let Some(code) = &mut self.epilogue else {
-            return store(context.level, out, rows, columns, values);
+            return store(context.level, out, rows, columns, values, true);
         };
         let index = |axis: usize| Var::Index(axis as u8);
         if let Some(axis) = out.axes.batch {
@@ -86,13 +92,12 @@ impl Results {
             );
             if let Some(input) = code.input(Var::Result) {
                 let values = Matrix::new(&values.data[first - columns.start..], values.pitch);
-                for (row, to) in input
-                    .chunks_exact_mut(piece.len())
-                    .take(rows.len())
-                    .enumerate()
-                {
-                    to.copy_from_slice(values.row(row, piece.len()));
-                }
+                let inputs = input.chunks_exact_mut(piece.len()).zip(rows).enumerate();
+                with_simd!(context.level, simd => vectorised!(simd, {
+                    for (number, (to, row)) in inputs {
+                        f32::narrow_scaled(simd, values.row(number, to.len()), row.factor, to);
+                    }
+                }));
             }
             let extent = Extent {
                 outer: rows.len(),
@@ -100,7 +105,7 @@ impl Results {
             };
             code.run(context, extent);
             let results = Matrix::new(code.result(0), piece.len());
-            store(context.level, out, rows, piece, results);
+            store(context.level, out, rows, piece, results, false);
         }
     }
 
@@ -113,12 +118,23 @@ impl Results {
     }
 }
 
-fn store(level: Level, out: &Operand, rows: &[Row], columns: Range<usize>, values: Matrix) {
+/// `scales` says whether the rows' factors are still to be applied.
+fn store(
+    level: Level,
+    out: &Operand,
+    rows: &[Row],
+    columns: Range<usize>,
+    values: Matrix,
+    scales: bool,
+) {
     with_simd!(level, simd => with_float!(out.tensor.dtype, T => vectorised!(simd, {
         for (number, row) in rows.iter().enumerate().filter(|(_, row)| row.is_written) {
             let values = values.row(number, columns.len());
             let offset = out.offset(row.at) + columns.start;
-            out.tensor.write(offset, values.len(), #[inline(always)] |to| T::narrow(simd, values, to));
+            let factor = if scales { row.factor } else { 1.0 };
+            out.tensor.write(offset, values.len(), #[inline(always)] |to| {
+                T::narrow_scaled(simd, values, factor, to);
+            });
         }
     })));
 }

@@ -4,15 +4,16 @@
 //! sums at most [`TILES_PER_CARRY`] tiles in f32, then carries them into [`LongSums`], which are
 //! f64, and starts again from zero. Splits are merged in the same way.
 
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use attnc_ir::DType;
 
 use super::matrix::MatrixMut;
 use super::spec::Spec;
 use super::weighting::{RowStats, Weighting};
-use crate::buffer::{grow, try_filled};
+use crate::buffer::{Buffer, try_filled};
 use crate::error::OutOfMemory;
 use crate::level::{Level, with_simd};
 use crate::simd::{Simd, vectorised};
+use crate::tensor::Strided;
 
 const TILES_PER_CARRY: usize = 32;
 
@@ -44,8 +45,10 @@ pub(super) struct LongSums {
 /// The sums of each split of each split row, which all workers share.
 pub(super) struct Partials {
     depth: usize,
-    /// For each partial result, the bits of its row maximum, its row sum and its values.
-    words: Vec<AtomicU32>,
+    /// For each partial result, its row maximum, its row sum and its values.
+    buffer: Buffer,
+    /// The same, as a tensor in which each task writes its own.
+    words: Strided,
 }
 
 impl LongSums {
@@ -104,39 +107,39 @@ impl Partials {
     pub fn new(depth: usize) -> Partials {
         Partials {
             depth,
-            words: Vec::new(),
+            buffer: Buffer::default(),
+            words: Strided::unbound(DType::F32, []),
         }
     }
 
     pub fn reserve(&mut self, partials: usize) -> Result<(), OutOfMemory> {
         let words = partials.saturating_mul(Self::STATS_WORDS + self.depth);
-        grow(&mut self.words, words as u64, AtomicU32::default)
+        self.words = Strided::unbound(DType::F32, []);
+        self.buffer
+            .reserve_bytes(words.saturating_mul(size_of::<f32>()) as u64)?;
+        self.words = Strided::unbound(DType::F32, [words as i64]);
+        self.words
+            .bind_row_major(self.buffer.cast_mut::<u8>().as_mut_ptr());
+        Ok(())
     }
 
     pub fn store(&self, number: usize, stats: RowStats, values: &[f32]) {
-        let store = |word: &AtomicU32, x: f32| word.store(x.to_bits(), Relaxed);
-        let words = self.words(number);
-        store(&words[0], stats.max);
-        store(&words[1], stats.sum as f32);
-        for (word, &value) in words[Self::STATS_WORDS..].iter().zip(values) {
-            store(word, value);
-        }
-    }
-
-    pub fn load(&self, number: usize, values: &mut [f32]) -> RowStats {
-        let load = |word: &AtomicU32| f32::from_bits(word.load(Relaxed));
-        let words = self.words(number);
-        for (value, word) in values.iter_mut().zip(&words[Self::STATS_WORDS..]) {
-            *value = load(word);
-        }
-        RowStats {
-            max: load(&words[0]),
-            sum: load(&words[1]).into(),
-        }
-    }
-
-    fn words(&self, number: usize) -> &[AtomicU32] {
         let len = Self::STATS_WORDS + self.depth;
-        &self.words[number * len..][..len]
+        self.words.write(number * len, len, |words| {
+            words[0] = stats.max;
+            words[1] = stats.sum as f32;
+            words[Self::STATS_WORDS..].copy_from_slice(values);
+        });
+    }
+
+    /// Call it once every task has ended.
+    pub fn load(&self, number: usize) -> (RowStats, &[f32]) {
+        let len = Self::STATS_WORDS + self.depth;
+        let words = self.words.elements::<f32>(number * len, len);
+        let stats = RowStats {
+            max: words[0],
+            sum: words[1].into(),
+        };
+        (stats, &words[Self::STATS_WORDS..])
     }
 }

@@ -285,6 +285,7 @@ impl KeyTile {
 
 impl Coverage {
     /// Of a mask's elements, each 0 or 1.
+    #[inline(always)]
     pub fn of(mask: &[u32]) -> Coverage {
         let mut any = 0;
         let mut all = 1;

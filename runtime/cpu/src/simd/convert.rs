@@ -49,6 +49,17 @@ pub(crate) trait Float: Widen {
             |from, to| Self::store(simd, to, simd.load(from)),
         );
     }
+
+    /// As [`Float::narrow`], after a multiplication.
+    #[inline(always)]
+    fn narrow_scaled<S: Simd>(simd: S, from: &[f32], factor: f32, to: &mut [Self]) {
+        by_vectors::<S, _, _>(
+            from,
+            to,
+            #[inline(always)]
+            |from, to| Self::store(simd, to, simd.mul(simd.load(from), simd.splat(factor))),
+        );
+    }
 }
 
 /// Has `convert` take a vector's worth of two slices of one length at a time. A last vector that is

@@ -3,8 +3,6 @@
 //! Each is a strip times the transpose of a panel, as the forward pass's scores are. Both hold
 //! 32-bit *words*: a float, or two bf16 along the axis that is summed.
 
-use bytemuck::cast_slice_mut;
-
 use crate::attention::matrix::{Matrix, MatrixMut};
 use crate::attention::operands::Operand;
 use crate::attention::prefetch::Prefetcher;
@@ -96,7 +94,7 @@ impl Multiplier {
         distance: usize,
         to: MatrixMut,
     ) {
-        let zeros = &[0; attnc_ir::MAX_BACKWARD_DIM][..operand.depth];
+        let zeros = &product::ZEROS[..operand.depth];
         with_simd!(self.level, simd => vectorised!(simd, {
             for (number, words) in to.data.chunks_exact_mut(to.pitch).enumerate() {
                 let first = 2 * number - (number & (distance - 1));
@@ -104,10 +102,7 @@ impl Multiplier {
                     Some(&offset) => operand.tensor.elements::<u16>(offset, operand.depth),
                     None => zeros,
                 };
-                let pairs = row(first).iter().zip(row(first + distance));
-                for (word, (&low, &high)) in cast_slice_mut::<f32, u32>(words).iter_mut().zip(pairs) {
-                    *word = u32::from(low) | u32::from(high) << 16;
-                }
+                product::interleave(row(first), row(first + distance), &mut words[..operand.depth]);
             }
         }));
     }

@@ -6,6 +6,8 @@ use crate::attention::closures::{Block, Closures};
 use crate::attention::rows::KeyBounds;
 use crate::attention::schedule::Task;
 use crate::attention::tiles::{Coverage, KeyTile};
+use crate::level::with_simd;
+use crate::simd::{Simd, vectorised};
 
 /// The units in which a product takes rows and keys.
 #[derive(Clone, Copy)]
@@ -107,14 +109,16 @@ impl Blocking {
         let real_keys = block.keys.end.min(tile.keys.end) - start;
         let mask = &closures.evaluate_mask(task, &block)[..real_keys * height];
 
-        let (chunks, _) = mask.as_chunks::<CHUNK>();
-        let keeps_any = |chunk: &[u32; CHUNK]| chunk.iter().fold(0, |any, keep| any | keep) != 0;
-        let first_kept = chunks.iter().position(keeps_any)? * CHUNK / height;
-        let last_kept = chunks.iter().rposition(keeps_any)? * CHUNK / height;
-        let kept = self.widen(first_kept..last_kept + 1);
-
+        let (kept, coverage) = with_simd!(task.operands.context.level, simd => vectorised!(simd, {
+            let (chunks, _) = mask.as_chunks::<CHUNK>();
+            let keeps_any = |chunk: &[u32; CHUNK]| chunk.iter().fold(0, |any, keep| any | keep) != 0;
+            let first_kept = chunks.iter().position(keeps_any)? * CHUNK / height;
+            let last_kept = chunks.iter().rposition(keeps_any)? * CHUNK / height;
+            let kept = self.widen(first_kept..last_kept + 1);
+            let coverage = Coverage::of(&mask[kept.start * height..mask.len().min(kept.end * height)]);
+            Some((kept, coverage))
+        }))?;
         let mask_offset = kept.start * height;
-        let coverage = Coverage::of(&mask[mask_offset..mask.len().min(kept.end * height)]);
         Some(Block {
             keys: start + kept.start..start + kept.end,
             mask_offset: (coverage == Coverage::Partial).then_some(mask_offset),

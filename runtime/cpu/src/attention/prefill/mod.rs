@@ -63,7 +63,7 @@ pub(super) struct Prefill {
     scores: [Buffer; 2],
     /// For `scores`: the same, row-major.
     transposed: Buffer,
-    /// Whether the last task has prefetched the start of the one that follows it.
+    /// Whether the last task has prefetched the first keys of the one that follows it.
     has_prefetched_next: bool,
 }
 
@@ -129,9 +129,16 @@ impl Prefill {
         self.product.enter();
         let is_prefetched = std::mem::take(&mut self.has_prefetched_next);
         let mut multiplied = 0;
+        let mut sees_first_keys = false;
         while let Some(tile) = self.tiles.advance(task) {
-            self.prefetch_next_tile(task, next);
-            if multiplied == 0 && !is_prefetched {
+            sees_first_keys |= tile.keys.start == task.keys.start;
+            self.prefetcher.clear();
+            if let Some(tile) = self.tiles.next() {
+                self.prefetcher.push_keys_and_values(task, tile);
+            } else if let Some(next) = next {
+                self.prefetch_task(next, sees_first_keys);
+            }
+            if multiplied == 0 && !(is_prefetched && tile.keys.start == task.keys.start) {
                 // Nothing has prefetched the first tile. Its keys arrive while the queries are packed.
                 self.prefetcher
                     .push_keys_and_values(task, self.tiles.current());
@@ -302,19 +309,18 @@ impl Prefill {
             .begin(task, rows, keys.start..keys.end.min(task.keys.end), size);
     }
 
-    fn prefetch_next_tile(&mut self, task: &Task, next_task: Option<&Task>) {
-        self.prefetcher.clear();
-        if let Some(next) = self.tiles.next() {
-            self.prefetcher.push_keys_and_values(task, next);
-        } else if let Some(next) = next_task {
-            for operand in [&next.operands.v, &next.operands.k] {
-                self.prefetcher.push_first_keys(next, operand, TILE_KEYS);
+    /// Asks for a task's first queries. Which keys it starts with is a guess from the task before it.
+    fn prefetch_task(&mut self, task: &Task, sees_first_keys: bool) {
+        let operands = task.operands;
+        self.has_prefetched_next = sees_first_keys && operands.kv_layout != Layout::Paged;
+        if self.has_prefetched_next {
+            for operand in [&operands.v, &operands.k] {
+                self.prefetcher.push_first_keys(task, operand, TILE_KEYS);
             }
-            let first_rows = 0..next.rows.len().min(2 * self.strips.shape.rows);
-            self.prefetcher
-                .push_task_rows(next, &next.operands.q, first_rows);
-            self.has_prefetched_next = task.operands.kv_layout != Layout::Paged;
         }
+        let first_rows = 0..task.rows.len().min(2 * self.strips.shape.rows);
+        self.prefetcher
+            .push_task_rows(task, &operands.q, first_rows);
     }
 
     fn pack_tile(&mut self, task: &Task) {

@@ -26,7 +26,7 @@ pub(in crate::attention) struct Panel {
     /// Room for the transpose of a panel that has two keys in a row.
     transposed: Buffer,
     is_transposed: bool,
-    /// The tile's elements and their tensor, if they are read in place.
+    /// The tile's words and their tensor, if they are read in place.
     in_place: Option<(Strided, Range<usize>)>,
 }
 
@@ -48,21 +48,29 @@ impl Panel {
         })
     }
 
-    /// Takes a tile where it is, if it is contiguous f32 and `rows` rows can be read there, and says
-    /// if it did.
-    pub fn try_in_place(&mut self, tile: TileRows, rows: usize) -> bool {
+    /// Takes a tile where it is, if that has contiguous rows of whole words of `dtype` and `rows` of
+    /// them can be read there. It says if it did.
+    pub fn try_in_place(&mut self, tile: TileRows, dtype: DType, rows: usize) -> bool {
         let Operand {
             tensor,
             depth,
             row_stride,
             ..
         } = *tile.operand;
-        let is_suitable = tensor.dtype == DType::F32 && depth == self.words && row_stride == depth;
+        let word_bytes = size_of::<f32>();
+        let is_suitable = tensor.dtype == dtype
+            && tile.operand.row_bytes() == self.words * word_bytes
+            && row_stride == depth
+            && tensor.address(0).is_multiple_of(word_bytes);
         let only_run = tile.runs().next().filter(|run| run.len == tile.keys());
-        let first = only_run.and_then(|run| run.offset);
-        let first =
-            first.filter(|&first| is_suitable && tensor.contains::<f32>(first, rows * depth));
-        self.in_place = first.map(|first| (tensor, first..first + rows * depth));
+        let first_byte = only_run
+            .and_then(|run| run.offset)
+            .map(|offset| offset * dtype.bytes());
+        let words = first_byte
+            .filter(|byte| is_suitable && byte.is_multiple_of(word_bytes))
+            .map(|byte| byte / word_bytes..byte / word_bytes + rows * self.words)
+            .filter(|words| tensor.contains::<f32>(words.start, words.len()));
+        self.in_place = words.map(|words| (tensor, words));
         self.in_place.is_some()
     }
 
@@ -86,8 +94,8 @@ impl Panel {
             return Matrix::new(&self.transposed[key / 2..], TILE_KEYS / 2);
         }
         let all = match &self.in_place {
-            Some((tensor, elements)) => {
-                let stored = tensor.elements(elements.start, elements.len());
+            Some((tensor, words)) => {
+                let stored = tensor.elements(words.start, words.len());
                 Matrix::new(stored, self.words)
             }
             None => Matrix::new(&self.packed, self.pitch),

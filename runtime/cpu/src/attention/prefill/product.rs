@@ -1,6 +1,6 @@
 //! The ways to multiply. Each packs the operands into 32-bit words as its instruction needs them.
 
-use attnc_ir::DType;
+use attnc_ir::{DType, MAX_HEAD_DIM};
 use bytemuck::cast_slice_mut;
 
 use super::gemm::{Gemm, Gemms};
@@ -16,7 +16,10 @@ use crate::attention::weighting::MAX_STRIP_ROWS;
 use crate::level::{Bf16Dot, Level, with_simd};
 #[cfg(target_arch = "x86_64")]
 use crate::simd::{Amx, Avx512Bf16};
-use crate::simd::{Simd, vectorised};
+use crate::simd::{MAX_LANES, Simd, vectorised};
+
+/// An absent row of bf16.
+pub(in crate::attention) static ZEROS: [u16; MAX_HEAD_DIM] = [0; MAX_HEAD_DIM];
 
 /// Both products of attention, with one kind of instruction.
 pub(in crate::attention) trait Product: Send {
@@ -106,13 +109,13 @@ impl Product for F32Product {
 
     fn pack_keys(&self, level: Level, tile: TileRows, to: &mut Panel) {
         // The key that completes the last pair is masked, so any row will do for it.
-        if !to.try_in_place(tile, tile.keys().next_multiple_of(2)) {
+        if !to.try_in_place(tile, DType::F32, tile.keys().next_multiple_of(2)) {
             stage::tile(level, tile, to.packed());
         }
     }
 
     fn pack_values(&self, level: Level, tile: TileRows, to: &mut Panel) {
-        if !to.try_in_place(tile, tile.keys()) {
+        if !to.try_in_place(tile, DType::F32, tile.keys()) {
             stage::tile(level, tile, to.packed());
         }
     }
@@ -133,8 +136,9 @@ struct Bf16Product<D>(D);
 pub(super) trait PairDot: Copy + Send {
     /// See [`Product::granule`].
     const GRANULE: usize = 2;
-    /// Whether the values' panel needs a row for each column, as the keys' has for each key.
-    const TRANSPOSES_VALUES: bool = false;
+    /// Whether it loads squares of a panel. They must be aligned, and the values' need a row for each
+    /// column.
+    const LOADS_SQUARES: bool = false;
 
     fn enter(self) {}
 
@@ -168,6 +172,10 @@ impl<D: PairDot> Product for Bf16Product<D> {
     }
 
     fn pack_keys(&self, _: Level, tile: TileRows, to: &mut Panel) {
+        if !D::LOADS_SQUARES && to.try_in_place(tile, DType::Bf16, tile.keys().next_multiple_of(2))
+        {
+            return;
+        }
         let words = tile.operand.depth.div_ceil(2);
         let mut to = to.packed();
         tile.for_each(|key, offset| copy_bf16_row(tile.operand, offset, to.row(key, words)));
@@ -179,7 +187,7 @@ impl<D: PairDot> Product for Bf16Product<D> {
         data[padding.start * pitch..padding.end * pitch].fill(0.0);
         let pairs = MatrixMut::new(data, pitch);
         with_simd!(level, simd => vectorised!(simd, interleave_bf16_rows(tile, pairs)));
-        if D::TRANSPOSES_VALUES {
+        if D::LOADS_SQUARES {
             to.transpose(level);
         }
     }
@@ -229,27 +237,42 @@ fn copy_bf16_row(operand: &Operand, offset: Option<usize>, to: &mut [f32]) {
 /// Copies a tile, so that each word has the same element of two neighbouring keys.
 #[inline(always)]
 fn interleave_bf16_rows(tile: TileRows, mut to: MatrixMut) {
-    let depth = tile.operand.depth;
+    let Operand { tensor, depth, .. } = tile.operand;
+    let zeros = &ZEROS[..*depth];
+    let mut even = zeros;
     tile.for_each(
         #[inline(always)]
         |key, offset| {
-            let words = cast_slice_mut::<f32, u32>(to.row(key / 2, depth));
-            let is_even = key.is_multiple_of(2);
-            let Some(offset) = offset else {
-                if is_even {
-                    words.fill(0);
-                }
-                return;
-            };
-            let elements = tile.operand.tensor.elements::<u16>(offset, depth);
-            let places = words.iter_mut().zip(elements);
-            if is_even {
-                places.for_each(|(word, &x)| *word = x.into());
+            let row = offset.map_or(zeros, |offset| tensor.elements(offset, *depth));
+            if key.is_multiple_of(2) {
+                even = row;
             } else {
-                places.for_each(|(word, &x)| *word |= u32::from(x) << 16);
+                interleave(even, row, to.row(key / 2, *depth));
             }
         },
     );
+    if tile.keys() % 2 == 1 {
+        interleave(even, zeros, to.row(tile.keys() / 2, *depth));
+    }
+}
+
+/// Gives each word an element of both rows. The slices have one length.
+#[inline(always)]
+pub(in crate::attention) fn interleave(low: &[u16], high: &[u16], words: &mut [f32]) {
+    let pair = |low: u16, high: u16| f32::from_bits(u32::from(low) | u32::from(high) << 16);
+    let Some(last) = words.len().checked_sub(MAX_LANES) else {
+        for (word, (&low, &high)) in words.iter_mut().zip(low.iter().zip(high)) {
+            *word = pair(low, high);
+        }
+        return;
+    };
+    // The last vector overlaps the one before it.
+    for first in (0..last).step_by(MAX_LANES).chain([last]) {
+        let vector = first..first + MAX_LANES;
+        let (low, high) = (&low[vector.clone()], &high[vector.clone()]);
+        let pairs: [f32; MAX_LANES] = std::array::from_fn(|lane| pair(low[lane], high[lane]));
+        words[vector].copy_from_slice(&pairs);
+    }
 }
 
 /// Rounds a strip's weights, and packs each two keys' columns into one, in the first half.

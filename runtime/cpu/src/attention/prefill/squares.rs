@@ -12,7 +12,7 @@ const LINES: usize = 32;
 
 impl PairDot for Amx {
     const GRANULE: usize = SQUARE_SIDE;
-    const TRANSPOSES_VALUES: bool = true;
+    const LOADS_SQUARES: bool = true;
 
     fn enter(self) {
         self.set_up_tiles();
