@@ -122,6 +122,12 @@ impl Strided {
         unsafe { std::slice::from_raw_parts(self.pointer(offset, count), count) }
     }
 
+    /// Everything from the first element to the last, of a tensor that the operation does not write.
+    #[inline(always)]
+    pub fn all_elements<T: Pod>(&self) -> &[T] {
+        self.elements(0, self.span / size_of::<T>())
+    }
+
     /// Lends adjacent elements of the operation's target to the one task that owns them.
     #[inline(always)]
     pub fn write<T: Pod>(&self, offset: usize, count: usize, write: impl FnOnce(&mut [T])) {

@@ -5,6 +5,7 @@ use super::operands::Operand;
 use super::pages::TileRows;
 use crate::level::{Level, with_simd};
 use crate::simd::convert::{Widen, with_float};
+use crate::simd::rows::{self, Spaced};
 use crate::simd::{Simd, vectorised};
 
 /// Converts the rows that start at `offsets`.
@@ -36,13 +37,20 @@ pub(super) fn tile(level: Level, tile: TileRows, mut to: MatrixMut) {
 
 /// Both pitches are multiples of the lanes. `from` has `to.pitch` rows, and `to` gets `from.pitch`.
 pub(super) fn transpose(level: Level, from: Matrix, to: MatrixMut) {
-    let lanes = level.lanes();
+    let starts = Spaced {
+        count: to.pitch,
+        pitch: from.pitch,
+    };
     with_simd!(level, simd => vectorised!(simd, {
-        for row in (0..to.pitch).step_by(lanes) {
-            for column in (0..from.pitch).step_by(lanes) {
-                let square = &from.data[row * from.pitch + column..];
-                simd.transpose(square, from.pitch, &mut to.data[column * to.pitch + row..], to.pitch);
-            }
-        }
+        rows::transpose(simd, from.data, starts, from.pitch, to.data);
     }));
+}
+
+/// Gives `to` a row for each column of the operand's rows at `offsets`. Both are as many as the lanes
+/// at least.
+pub(super) fn columns(level: Level, operand: &Operand, offsets: &[usize], to: &mut [f32]) {
+    let Operand { tensor, depth, .. } = operand;
+    with_simd!(level, simd => with_float!(tensor.dtype, T => vectorised!(simd, {
+        rows::transpose(simd, tensor.all_elements::<T>(), offsets, *depth, to);
+    })));
 }

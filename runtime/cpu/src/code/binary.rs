@@ -2,6 +2,7 @@
 //!
 //! A cheap one takes each operand in its own shape. A costly one takes them in the result's, where
 //! its loop is flat enough for the compiler to vectorise.
+#![allow(unsafe_code)]
 
 use attnc_ir::{BinaryOp, Scalar, Type};
 use bytemuck::Pod;
@@ -59,8 +60,15 @@ impl<'a> Chunks<'a> {
             Shape::Outer => (CHUNK, 0),
             Shape::Inner | Shape::Full => (0, CHUNK),
         };
+        let values = self.from.get(register);
+        let Extent { outer, inner } = self.extent;
+        let last_chunk = (outer - 1) * row_step + (inner - 1) / CHUNK * step;
+        assert!(
+            last_chunk + CHUNK <= values.len(),
+            "a register has a chunk to spare"
+        );
         Operand {
-            values: self.from.get(register),
+            values,
             row_step,
             step,
         }
@@ -87,8 +95,8 @@ impl<'a> Chunks<'a> {
             to,
             #[inline(always)]
             |row, number, to| {
-                let a = a.chunk(row, number);
-                let b = b.chunk(row, number);
+                // SAFETY: both are operands of these chunks.
+                let (a, b) = unsafe { (a.chunk(row, number), b.chunk(row, number)) };
                 for lane in 0..CHUNK {
                     to[lane] = f(a[lane], b[lane]);
                 }
@@ -98,13 +106,15 @@ impl<'a> Chunks<'a> {
 }
 
 impl<T: Pod> Operand<'_, T> {
+    /// # Safety
+    /// The row and the number are from [`Chunks::for_each`], of the chunks that gave this operand.
     #[inline(always)]
-    fn chunk(self, row: usize, number: usize) -> [T; CHUNK] {
+    unsafe fn chunk(self, row: usize, number: usize) -> [T; CHUNK] {
         // Wrapping spares the loop the overflow checks of a debug build.
         let row_start = row.wrapping_mul(self.row_step);
         let start = row_start.wrapping_add(number.wrapping_mul(self.step));
-        let chunk = self.values[start..].first_chunk();
-        *chunk.expect("a register has a chunk to spare")
+        // SAFETY: the caller's promise, and `Chunks::operand` has checked the last chunk.
+        unsafe { self.values.as_ptr().add(start).cast::<[T; CHUNK]>().read() }
     }
 }
 
@@ -115,9 +125,10 @@ pub(super) fn select(chunks: Chunks, [condition, yes, no]: [Register; 3], to: &m
         let yes = chunks.operand::<T>(yes);
         let no = chunks.operand::<T>(no);
         chunks.for_each(to, #[inline(always)] |row, number, to| {
-            let condition = condition.chunk(row, number);
-            let yes = yes.chunk(row, number);
-            let no = no.chunk(row, number);
+            // SAFETY: all are operands of these chunks.
+            let (condition, yes, no) = unsafe {
+                (condition.chunk(row, number), yes.chunk(row, number), no.chunk(row, number))
+            };
             for lane in 0..CHUNK {
                 let chosen = (condition[lane] as T).wrapping_neg();
                 to[lane] = yes[lane] & chosen | no[lane] & !chosen;

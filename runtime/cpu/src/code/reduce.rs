@@ -3,12 +3,13 @@
 use std::ops::Range;
 
 use attnc_ir::{ReduceOp, SIZE_LIMIT, Type};
-use bytemuck::Pod;
+use bytemuck::{Pod, cast_slice, cast_slice_mut};
 
 use super::bytecode::{Body, Reduction};
 use super::execute::{Context, Machine};
 use super::register::{CHUNK, Extent, File, Kind, MAX_AREA, MAX_SIDE, Register, Shape, with_bits};
 use crate::level::with_simd;
+use crate::simd::rows::{self, Spaced};
 use crate::simd::{Simd, vectorised};
 
 /// A reduction with fewer terms goes term by term.
@@ -96,20 +97,26 @@ impl Fold<'_> {
         let (from, to) = self.machine.registers.split(self.result);
         let totals = from.get::<Total>(reduction.totals);
         let results = to.cast_mut::<Term>();
-        let Some(groups) = groups.as_ref().filter(|groups| groups.count < extent.inner) else {
-            for (result, &total) in results[..extent.area()].iter_mut().zip(totals) {
-                *result = round(total);
+        let groups = groups.as_ref().filter(|groups| groups.count < extent.inner);
+        with_simd!(self.context.level, simd => vectorised!(simd, {
+            let Some(groups) = groups else {
+                for (result, &total) in results[..extent.area()].iter_mut().zip(totals) {
+                    *result = round(total);
+                }
+                return;
+            };
+            for (row, totals) in totals.chunks(groups.count).take(extent.outer).enumerate() {
+                let results = &mut results[row * extent.inner..];
+                for (bounds, &total) in groups.starts.windows(2).zip(totals) {
+                    // What spills over a group's end is overwritten by the next group.
+                    let mut column = bounds[0];
+                    while column < bounds[1] {
+                        results[column..][..CHUNK].copy_from_slice(&[round(total); CHUNK]);
+                        column += CHUNK;
+                    }
+                }
             }
-            return;
-        };
-        for (row, totals) in totals.chunks(groups.count).take(extent.outer).enumerate() {
-            let results = &mut results[row * extent.inner..];
-            for (bounds, &total) in groups.starts.windows(2).zip(totals) {
-                // What spills over a group's end is overwritten by the next group.
-                let chunks = results[bounds[0]..].as_chunks_mut::<CHUNK>().0;
-                chunks[..(bounds[1] - bounds[0]).div_ceil(CHUNK)].fill([round(total); CHUNK]);
-            }
-        }
+        }));
     }
 
     fn by_term<Total: Pod + From<Term>, Term: Pod>(
@@ -164,11 +171,14 @@ impl Fold<'_> {
                 let terms = from.get::<Term>(body.term);
                 let counts = from.get::<i64>(body.count);
                 with_simd!(self.context.level, simd => vectorised!(simd, {
-                    for (row, total) in totals.iter_mut().enumerate() {
-                        let count = counts[body.count.shape.index(extent, row, 0)];
-                        let left = count.saturating_sub(start as i64).clamp(0, extent.inner as i64);
-                        let terms = &terms[row * extent.inner..];
-                        *total = join(*total, join_row(terms, left as usize, identity, join));
+                    for (first, totals) in (0..).step_by(CHUNK).zip(totals.chunks_mut(CHUNK)) {
+                        let mut lanes = [[identity; CHUNK]; CHUNK];
+                        for (row, lanes) in (first..).zip(&mut lanes[..totals.len()]) {
+                            let count = counts[body.count.shape.index(extent, row, 0)];
+                            let left = count.saturating_sub(start as i64).clamp(0, extent.inner as i64);
+                            *lanes = join_row(&terms[row * extent.inner..], left as usize, identity, join);
+                        }
+                        join_lanes(simd, &lanes, join, totals);
                     }
                 }));
             }
@@ -243,15 +253,14 @@ impl Groups {
     }
 }
 
-/// Joins the first `count` terms: each lane its own, and then the lanes by halves. `terms` has a
-/// chunk to spare.
+/// Joins the first `count` terms, each lane its own. `terms` has a chunk to spare.
 #[inline(always)]
 fn join_row<Total: Pod + From<Term>, Term: Pod>(
     terms: &[Term],
     count: usize,
     identity: Total,
     join: impl Fn(Total, Total) -> Total,
-) -> Total {
+) -> [Total; CHUNK] {
     let chunks = terms.as_chunks::<CHUNK>().0;
     let mut lanes = [identity; CHUNK];
     for &chunk in &chunks[..count / CHUNK] {
@@ -271,12 +280,51 @@ fn join_row<Total: Pod + From<Term>, Term: Pod>(
             lanes[lane] = join(lanes[lane], term);
         }
     }
-    // Hidden from the compiler, the halving does not make it split the loop above into scalars.
-    let mut lanes = std::hint::black_box(lanes);
-    join_halves::<8, _>(&mut lanes, &join);
-    join_halves::<4, _>(&mut lanes, &join);
-    join_halves::<2, _>(&mut lanes, &join);
-    join(lanes[0], lanes[1])
+    lanes
+}
+
+/// Joins the lanes of each row to its total. Lanes of 32 bits are transposed, so that all rows are
+/// joined at once.
+#[inline(always)]
+fn join_lanes<S: Simd, T: Pod>(
+    simd: S,
+    lanes: &[[T; CHUNK]; CHUNK],
+    join: impl Fn(T, T) -> T + Copy,
+    totals: &mut [T],
+) {
+    if const { size_of::<T>() == size_of::<f32>() } {
+        let mut columns = [[T::zeroed(); CHUNK]; CHUNK];
+        let square = Spaced {
+            count: CHUNK,
+            pitch: CHUNK,
+        };
+        let from: &[f32] = cast_slice(lanes.as_flattened());
+        rows::transpose(
+            simd,
+            from,
+            square,
+            CHUNK,
+            cast_slice_mut(columns.as_flattened_mut()),
+        );
+        let [mut joined, others @ ..] = columns;
+        for column in &others {
+            for row in 0..CHUNK {
+                joined[row] = join(joined[row], column[row]);
+            }
+        }
+        for (total, own) in totals.iter_mut().zip(joined) {
+            *total = join(*total, own);
+        }
+        return;
+    }
+    for (total, &lanes) in totals.iter_mut().zip(lanes) {
+        // Hidden from the compiler, the halving does not make it split a row's loop into scalars.
+        let mut lanes = std::hint::black_box(lanes);
+        join_halves::<8, _>(&mut lanes, join);
+        join_halves::<4, _>(&mut lanes, join);
+        join_halves::<2, _>(&mut lanes, join);
+        *total = join(*total, join(lanes[0], lanes[1]));
+    }
 }
 
 /// Joins the first `HALF` lanes with the next so many. As a constant, that takes one instruction.

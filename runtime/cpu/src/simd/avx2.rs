@@ -151,29 +151,32 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
-    fn transpose(self, from: &[f32], from_pitch: usize, to: &mut [f32], to_pitch: usize) {
-        assert!(from.len() >= 7 * from_pitch + 8 && to.len() >= 7 * to_pitch + 8);
-        // SAFETY: `self` proves the instructions, and both squares lie within their slices.
+    fn transpose(self, row: impl Fn(usize) -> __m256, mut column: impl FnMut(usize, __m256)) {
+        /// Transposes the squares of four in each half of four rows.
+        macro_rules! squares {
+            ($first:literal) => {{
+                let [a, b, c, d] = [
+                    row($first),
+                    row($first + 1),
+                    row($first + 2),
+                    row($first + 3),
+                ];
+                let [low_ab, low_cd] = [_mm256_unpacklo_ps(a, b), _mm256_unpacklo_ps(c, d)];
+                let [high_ab, high_cd] = [_mm256_unpackhi_ps(a, b), _mm256_unpackhi_ps(c, d)];
+                [
+                    _mm256_shuffle_ps::<0x44>(low_ab, low_cd),
+                    _mm256_shuffle_ps::<0xee>(low_ab, low_cd),
+                    _mm256_shuffle_ps::<0x44>(high_ab, high_cd),
+                    _mm256_shuffle_ps::<0xee>(high_ab, high_cd),
+                ]
+            }};
+        }
+        // SAFETY: `self` proves the instructions.
         unsafe {
-            for column in [0, 4] {
-                let mut v = [_mm256_setzero_ps(); 4];
-                for (row, v) in v.iter_mut().enumerate() {
-                    let at = from.as_ptr().add(row * from_pitch + column);
-                    *v = _mm256_loadu2_m128(at.add(4 * from_pitch), at);
-                }
-                let low = (
-                    _mm256_unpacklo_ps(v[0], v[1]),
-                    _mm256_unpacklo_ps(v[2], v[3]),
-                );
-                let high = (
-                    _mm256_unpackhi_ps(v[0], v[1]),
-                    _mm256_unpackhi_ps(v[2], v[3]),
-                );
-                for (row, (a, b)) in [(column, low), (column + 2, high)] {
-                    let at = to.as_mut_ptr().add(row * to_pitch);
-                    _mm256_storeu_ps(at, _mm256_shuffle_ps::<0x44>(a, b));
-                    _mm256_storeu_ps(at.add(to_pitch), _mm256_shuffle_ps::<0xee>(a, b));
-                }
+            let [upper, lower] = [squares!(0), squares!(4)];
+            for n in 0..4 {
+                column(n, _mm256_permute2f128_ps::<0x20>(upper[n], lower[n]));
+                column(n + 4, _mm256_permute2f128_ps::<0x31>(upper[n], lower[n]));
             }
         }
     }

@@ -154,34 +154,43 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
-    fn transpose(self, from: &[f32], from_pitch: usize, to: &mut [f32], to_pitch: usize) {
-        assert!(from.len() >= 15 * from_pitch + 16 && to.len() >= 15 * to_pitch + 16);
-        // SAFETY: `self` proves the instructions, and both squares lie within their slices.
+    fn transpose(self, row: impl Fn(usize) -> __m512, mut column: impl FnMut(usize, __m512)) {
+        /// Transposes the squares of four in each quarter of four rows.
+        macro_rules! squares {
+            ($first:literal) => {{
+                let [a, b, c, d] = [
+                    row($first),
+                    row($first + 1),
+                    row($first + 2),
+                    row($first + 3),
+                ];
+                let [low_ab, low_cd] = [_mm512_unpacklo_ps(a, b), _mm512_unpacklo_ps(c, d)];
+                let [high_ab, high_cd] = [_mm512_unpackhi_ps(a, b), _mm512_unpackhi_ps(c, d)];
+                [
+                    _mm512_shuffle_ps::<0x44>(low_ab, low_cd),
+                    _mm512_shuffle_ps::<0xee>(low_ab, low_cd),
+                    _mm512_shuffle_ps::<0x44>(high_ab, high_cd),
+                    _mm512_shuffle_ps::<0xee>(high_ab, high_cd),
+                ]
+            }};
+        }
+        // SAFETY: `self` proves the instructions.
         unsafe {
-            // Loads gather four rows' quarters, so that shuffles only transpose squares of four.
-            for column in [0, 4, 8, 12] {
-                let mut v = [_mm512_setzero_ps(); 4];
-                for (row, v) in v.iter_mut().enumerate() {
-                    let (at, step) = (from.as_ptr().add(row * from_pitch + column), 4 * from_pitch);
-                    *v = _mm512_castps128_ps512(_mm_loadu_ps(at));
-                    *v = _mm512_insertf32x4::<1>(*v, _mm_loadu_ps(at.add(step)));
-                    *v = _mm512_insertf32x4::<2>(*v, _mm_loadu_ps(at.add(2 * step)));
-                    *v = _mm512_insertf32x4::<3>(*v, _mm_loadu_ps(at.add(3 * step)));
-                }
-                let low = (
-                    _mm512_unpacklo_ps(v[0], v[1]),
-                    _mm512_unpacklo_ps(v[2], v[3]),
-                );
-                let high = (
-                    _mm512_unpackhi_ps(v[0], v[1]),
-                    _mm512_unpackhi_ps(v[2], v[3]),
-                );
-                for (row, (a, b)) in [(column, low), (column + 2, high)] {
-                    let at = to.as_mut_ptr().add(row * to_pitch);
-                    _mm512_storeu_ps(at, _mm512_shuffle_ps::<0x44>(a, b));
-                    _mm512_storeu_ps(at.add(to_pitch), _mm512_shuffle_ps::<0xee>(a, b));
-                }
+            let [a, b, c, d] = [squares!(0), squares!(4), squares!(8), squares!(12)];
+            /// Puts the squares' quarters in their places.
+            macro_rules! columns {
+                ($($n:literal)*) => {$(
+                    let low_ab = _mm512_shuffle_f32x4::<0x44>(a[$n], b[$n]);
+                    let low_cd = _mm512_shuffle_f32x4::<0x44>(c[$n], d[$n]);
+                    let high_ab = _mm512_shuffle_f32x4::<0xee>(a[$n], b[$n]);
+                    let high_cd = _mm512_shuffle_f32x4::<0xee>(c[$n], d[$n]);
+                    column($n, _mm512_shuffle_f32x4::<0x88>(low_ab, low_cd));
+                    column($n + 4, _mm512_shuffle_f32x4::<0xdd>(low_ab, low_cd));
+                    column($n + 8, _mm512_shuffle_f32x4::<0x88>(high_ab, high_cd));
+                    column($n + 12, _mm512_shuffle_f32x4::<0xdd>(high_ab, high_cd));
+                )*};
             }
+            columns!(0 1 2 3);
         }
     }
 }

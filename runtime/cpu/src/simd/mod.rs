@@ -14,6 +14,7 @@ mod avx512;
 mod bytes;
 pub(crate) mod convert;
 pub(crate) mod math;
+pub(crate) mod rows;
 mod unrolled;
 
 #[cfg(target_arch = "aarch64")]
@@ -212,12 +213,23 @@ pub(crate) trait Simd: Lanes + Send + Sync {
         order.pick(table, bytes, to);
     }
 
-    /// Transposes a square of `LANES` rows. The pitches are the distances between rows.
-    fn transpose(self, from: &[f32], from_pitch: usize, to: &mut [f32], to_pitch: usize) {
-        for row in 0..Self::LANES {
-            for column in 0..Self::LANES {
-                to[column * to_pitch + row] = from[row * from_pitch + column];
+    /// Transposes a square of `LANES` vectors. `row` gives each, and `column` takes each result.
+    #[inline(always)]
+    fn transpose(
+        self,
+        row: impl Fn(usize) -> Self::Vector,
+        mut column: impl FnMut(usize, Self::Vector),
+    ) {
+        let mut rows = [[0.0; MAX_LANES]; MAX_LANES];
+        for (number, lanes) in rows[..Self::LANES].iter_mut().enumerate() {
+            self.store(lanes, row(number));
+        }
+        for number in 0..Self::LANES {
+            let mut lanes = [0.0; MAX_LANES];
+            for (lane, row) in lanes[..Self::LANES].iter_mut().zip(&rows) {
+                *lane = row[number];
             }
+            column(number, self.load(&lanes));
         }
     }
 

@@ -139,12 +139,16 @@ impl Strips {
         let q = self
             .reader
             .queries(*context, q, index_of, offsets, &mut self.staging);
+        let columns = &mut self.queries[shape.queries_start(strip)..];
+        if product.elements_per_word() == 1 && q.depth >= self.level.lanes() {
+            return stage::columns(self.level, q, offsets, columns);
+        }
         let packed = MatrixMut::new(&mut self.row_major, shape.query_pitch());
         product.pack_queries(self.level, q, offsets, packed);
         stage::transpose(
             self.level,
             Matrix::new(&self.row_major, shape.query_pitch()),
-            MatrixMut::new(&mut self.queries[shape.queries_start(strip)..], shape.rows),
+            MatrixMut::new(columns, shape.rows),
         );
     }
 

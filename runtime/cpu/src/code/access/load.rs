@@ -6,13 +6,35 @@ use attnc_ir::DType;
 use bytemuck::Pod;
 
 use super::side::Windows;
-use super::{Positions, Row, Spaced};
+use super::{Positions, Row};
 use crate::buffer::Buffer;
 use crate::code::register::MAX_SIDE;
 use crate::level::{Level, with_simd};
 use crate::simd::convert::{Bits, Truth, Widen, with_float};
+use crate::simd::rows::{self, Spaced};
 use crate::simd::{CACHE_LINE, MAX_LANES, Simd, prefetch, vectorised};
 use crate::tensor::Strided;
+
+/// Evaluates `$body` with `$T` as what reads elements of a type into 32-bit lanes.
+macro_rules! with_lanes {
+    ($dtype:expr, $T:ident => $body:expr) => {
+        match $dtype {
+            DType::Bool => {
+                type $T = Truth;
+                $body
+            }
+            DType::I8 => {
+                type $T = Bits<i8>;
+                $body
+            }
+            DType::U8 => {
+                type $T = Bits<u8>;
+                $body
+            }
+            dtype => with_float!(if dtype == DType::I32 { DType::F32 } else { dtype }, $T => $body),
+        }
+    };
+}
 
 /// `spare` has the room of a full register.
 pub(in crate::code) fn load(
@@ -22,26 +44,36 @@ pub(in crate::code) fn load(
     prefetches: &mut Vec<Range<usize>>,
     to: &mut Buffer,
 ) {
-    if reads_down_columns(level, &at) {
-        let down = at.transposed();
-        let height = down.rows.len;
-        let width = down.columns.len;
-        prefetch_beyond(&down, prefetches);
-        let is_ready = matches!(at.tensor.dtype, DType::F32 | DType::I32);
-        let (from, pitch) = match down.as_matrix().filter(|_| is_ready) {
-            Some(Spaced { offset, pitch }) => (
-                at.tensor.elements(offset, (height - 1) * pitch + width),
-                pitch,
-            ),
-            None => {
-                load_rows(level, &down, to, spare);
-                (&spare[..], width)
-            }
-        };
-        with_simd!(level, simd => vectorised!(simd, transpose(simd, from, pitch, height, width, to)));
-    } else {
-        load_rows(level, &at, spare, to);
+    if !reads_down_columns(level, &at) {
+        return load_rows(level, &at, spare, to);
     }
+    let down = at.transposed();
+    let height = down.rows.len;
+    let starts = &mut [0; MAX_SIDE][..height];
+    let found = &mut *starts;
+    let run = with_simd!(level, simd => vectorised!(simd, down.find_runs(found)));
+    let Some(run) = run.filter(|run| run.len() >= level.lanes() && at.columns.may_read_around)
+    else {
+        load_rows(level, &down, to, spare);
+        let width = down.columns.len;
+        let loaded = Spaced {
+            count: height,
+            pitch: width,
+        };
+        return with_simd!(level, simd => vectorised!(simd, {
+            rows::transpose(simd, &spare[..], loaded, width, to);
+        }));
+    };
+    // Along a shared axis the rows overlap.
+    if at.shared_axis.is_none() {
+        prefetch_beyond(at.tensor, starts, run.len(), prefetches);
+    }
+    to[..run.start * height].fill(0.0);
+    to[run.end * height..down.columns.len * height].fill(0.0);
+    let to = &mut to[run.start * height..];
+    with_simd!(level, simd => with_lanes!(at.tensor.dtype, T => vectorised!(simd, {
+        rows::transpose(simd, at.tensor.all_elements::<T>(), &*starts, run.len(), to);
+    })));
 }
 
 /// Whether the adjacent elements lie down the columns, as a bias's do when rows take the lanes.
@@ -57,52 +89,28 @@ fn reads_down_columns(level: Level, at: &Positions) -> bool {
 
 /// Asks for what follows each row. A score's or a mask's next tile will read that, and there are too
 /// many such rows for the processor to follow.
-fn prefetch_beyond(at: &Positions, deferred: &mut Vec<Range<usize>>) {
-    let bytes = at.columns.len * at.tensor.dtype.bytes();
-    // Along a shared axis the rows overlap.
-    for row in (0..at.rows.len).filter(|_| at.shared_axis.is_none()) {
-        if let Some(run) = at.run(at.row(row)) {
-            let end = at.tensor.address(run.offset) + bytes;
-            if deferred.len() < deferred.capacity() {
-                deferred.push(end..end + bytes);
-            } else {
-                (end..end + bytes).step_by(CACHE_LINE).for_each(prefetch);
-            }
-        }
-    }
-}
-
-/// Both sides are a vector long at least. Squares at the edges overlap those before them.
-#[inline(always)]
-fn transpose<S: Simd>(
-    simd: S,
-    from: &[f32],
-    pitch: usize,
-    height: usize,
+fn prefetch_beyond(
+    tensor: &Strided,
+    starts: &[usize],
     width: usize,
-    to: &mut [f32],
+    deferred: &mut Vec<Range<usize>>,
 ) {
-    for column in (0..width).step_by(S::LANES) {
-        let column = column.min(width - S::LANES);
-        for row in (0..height).step_by(S::LANES) {
-            let row = row.min(height - S::LANES);
-            let square = &from[row * pitch + column..];
-            simd.transpose(square, pitch, &mut to[column * height + row..], height);
+    let bytes = width * tensor.dtype.bytes();
+    for &start in starts {
+        let end = tensor.address(start) + bytes;
+        if deferred.len() < deferred.capacity() {
+            deferred.push(end..end + bytes);
+        } else {
+            (end..end + bytes).step_by(CACHE_LINE).for_each(prefetch);
         }
     }
 }
 
 fn load_rows(level: Level, at: &Positions, spare: &mut Buffer, to: &mut Buffer) {
     with_simd!(level, simd => match at.tensor.dtype {
-        DType::Bool => load_lanes::<_, Truth>(simd, at, spare, to),
-        DType::I8 => load_lanes::<_, Bits<i8>>(simd, at, spare, to),
-        DType::U8 => load_lanes::<_, Bits<u8>>(simd, at, spare, to),
-        DType::I32 => load_lanes::<_, f32>(simd, at, spare, to),
         DType::U32 => load_wide::<_, u32>(simd, at, to),
         DType::I64 => load_wide::<_, i64>(simd, at, to),
-        DType::F16 | DType::Bf16 | DType::F32 | DType::F8E4M3 | DType::F8E5M2 => {
-            with_float!(at.tensor.dtype, T => load_lanes::<_, T>(simd, at, spare, to))
-        }
+        dtype => with_lanes!(dtype, T => load_lanes::<_, T>(simd, at, spare, to)),
     });
 }
 
@@ -132,6 +140,18 @@ fn load_lanes<S: Simd, T: Widen>(simd: S, at: &Positions, spare: &mut Buffer, to
         if let Some(indices) = at.indices_into_table(2 * S::LANES) {
             return look_up::<S, T>(simd, at.tensor, indices, to);
         }
+        if at.rows.len > 1 && at.columns.run.is_some() && at.columns.may_read_around {
+            let starts = &mut [0; MAX_SIDE][..at.rows.len];
+            if at.find_runs(starts) == Some(0..at.columns.len) {
+                return rows::widen(
+                    simd,
+                    at.tensor.all_elements::<T>(),
+                    starts,
+                    at.columns.len,
+                    to,
+                );
+            }
+        }
         for_each_row(
             at,
             to,
@@ -148,11 +168,11 @@ fn load_lanes<S: Simd, T: Widen>(simd: S, at: &Positions, spare: &mut Buffer, to
 fn read_short_rows<'a, T: Pod>(at: &Positions<'a>, spare: &'a mut [T]) -> &'a [T] {
     let width = at.columns.len;
     let area = at.rows.len * width;
-    if let Some(Spaced { offset, .. }) = at
+    if let Some(rows) = at
         .as_matrix()
         .filter(|rows| rows.pitch == width && area >= MAX_LANES)
     {
-        return at.tensor.elements(offset, area);
+        return at.tensor.elements(rows.offset, area);
     }
     let offsets = &mut [0; MAX_LANES][..width];
     for (row, to) in spare[..area].chunks_exact_mut(width).enumerate() {

@@ -119,6 +119,34 @@ impl<'a> Positions<'a> {
         }
     }
 
+    /// Gives the columns that are in range, if all rows have the same and they are adjacent. It fills
+    /// `starts` with the offset of each row's first.
+    #[inline(always)]
+    fn find_runs(&self, starts: &mut [usize]) -> Option<Range<usize>> {
+        let run = self.columns.run.as_ref().filter(|_| self.full.is_empty())?;
+        let mut stride = 0;
+        if let Some(axis) = self.shared_axis {
+            let first = self.rows.least_term.saturating_add(self.columns.least_term);
+            let last = (self.rows.greatest_term).saturating_add(self.columns.greatest_term);
+            if first < 0 || last >= axis.extent {
+                return None;
+            }
+            stride = axis.stride;
+        }
+        let mut signs = 0;
+        let rows = self.rows.offsets.iter().zip(&self.rows.shared_terms);
+        for (start, (&offset, &term)) in starts.iter_mut().zip(rows) {
+            signs |= offset;
+            let along_axis = term
+                .wrapping_add(self.columns.least_term)
+                .wrapping_mul(stride);
+            *start = run
+                .offset
+                .wrapping_add(offset.wrapping_add(along_axis) as usize);
+        }
+        (signs >= 0).then(|| run.columns.clone())
+    }
+
     /// The rows, if all their elements are in range and adjacent, and they are evenly spaced.
     #[inline(always)]
     fn as_matrix(&self) -> Option<Spaced> {

@@ -19,6 +19,8 @@ pub(in crate::code) struct Side {
     /// Along every axis, where the shared one counts from the least term.
     all_axes: [i64; MAX_SIDE],
     pub(super) windows: Windows,
+    /// Whether a load may read other elements than its own.
+    pub(super) may_read_around: bool,
     pub(super) len: usize,
     pub(super) least_term: i64,
     pub(super) greatest_term: i64,
@@ -58,6 +60,7 @@ impl Side {
             vectors: 0,
             end: 0,
         },
+        may_read_around: false,
         len: 0,
         least_term: 0,
         greatest_term: 0,
@@ -75,6 +78,7 @@ impl Side {
         from: Sources,
     ) {
         self.len = len;
+        self.may_read_around = locate.allows_windows;
         let offsets = &mut self.offsets[..len];
         if tensor.is_empty() {
             offsets.fill(OUT_OF_RANGE);

@@ -1,0 +1,121 @@
+//! Widens rows that lie anywhere in a slice into a matrix, as they are or transposed.
+
+use super::Simd;
+use super::convert::Widen;
+
+/// Where each row of a matrix begins.
+///
+/// # Safety
+/// No row begins after [`Starts::furthest`].
+pub(crate) unsafe trait Starts: Copy {
+    fn count(self) -> usize;
+
+    fn furthest(self) -> usize;
+
+    /// Those of a vector's worth of rows, by their number from `first`.
+    fn of_square<S: Simd>(self, first: usize) -> impl Fn(usize) -> usize;
+}
+
+/// Rows at a fixed distance from each other.
+#[derive(Clone, Copy)]
+pub(crate) struct Spaced {
+    pub count: usize,
+    pub pitch: usize,
+}
+
+// SAFETY: the last row is the furthest.
+unsafe impl Starts for Spaced {
+    #[inline(always)]
+    fn count(self) -> usize {
+        self.count
+    }
+
+    #[inline(always)]
+    fn furthest(self) -> usize {
+        (self.count - 1).saturating_mul(self.pitch)
+    }
+
+    #[inline(always)]
+    fn of_square<S: Simd>(self, first: usize) -> impl Fn(usize) -> usize {
+        move |number| first.wrapping_add(number).wrapping_mul(self.pitch)
+    }
+}
+
+// SAFETY: it looks at all of them.
+unsafe impl Starts for &[usize] {
+    #[inline(always)]
+    fn count(self) -> usize {
+        self.len()
+    }
+
+    #[inline(always)]
+    fn furthest(self) -> usize {
+        self.iter().fold(0, |furthest, &start| start.max(furthest))
+    }
+
+    #[inline(always)]
+    fn of_square<S: Simd>(self, first: usize) -> impl Fn(usize) -> usize {
+        let own = &self[first..][..S::LANES];
+        move |number| own[number]
+    }
+}
+
+/// Gives `to` the rows of `from` that begin at `starts`. They are a vector long at least.
+#[inline(always)]
+pub(crate) fn widen<S: Simd, T: Widen>(
+    simd: S,
+    from: &[T],
+    starts: &[usize],
+    width: usize,
+    to: &mut [f32],
+) {
+    assert!(width >= S::LANES);
+    let last = width - S::LANES;
+    for (&start, to) in starts.iter().zip(to.chunks_exact_mut(width)) {
+        let from = from[start..][..width].as_ptr();
+        let mut column = 0;
+        // The last vector overlaps the one before it.
+        loop {
+            // SAFETY: both rows have `width` elements, and the vector ends within them.
+            unsafe { simd.write(to.as_mut_ptr().add(column), T::read(simd, from.add(column))) };
+            if column == last {
+                break;
+            }
+            column = last.min(column.wrapping_add(S::LANES));
+        }
+    }
+}
+
+/// Gives `to` a row for each of `width` columns, with an element of each row of `from`. Those begin at
+/// `starts`. Both sides are a vector long at least.
+#[inline(always)]
+pub(crate) fn transpose<S: Simd, T: Widen>(
+    simd: S,
+    from: &[T],
+    starts: impl Starts,
+    width: usize,
+    to: &mut [f32],
+) {
+    let height = starts.count();
+    let furthest = starts.furthest();
+    assert!(height.min(width) >= S::LANES && height * width <= to.len());
+    assert!(furthest <= from.len() && width <= from.len() - furthest);
+    // Squares at the edges overlap those before them.
+    for row in (0..height).step_by(S::LANES) {
+        let row = row.min(height - S::LANES);
+        let start_of = starts.of_square::<S>(row);
+        for column in (0..width).step_by(S::LANES) {
+            let column = column.min(width - S::LANES);
+            let source = from[column..].as_ptr();
+            let target = to[column * height + row..].as_mut_ptr();
+            simd.transpose(
+                #[inline(always)]
+                // SAFETY: each row has `width` elements, and the square ends within them.
+                |number| unsafe { T::read(simd, source.add(start_of(number))) },
+                #[inline(always)]
+                // SAFETY: `to` has `width` rows of `height`, and the square ends within both.
+                |number, x| unsafe { simd.write(target.add(number.unchecked_mul(height)), x) },
+            );
+        }
+    }
+}
