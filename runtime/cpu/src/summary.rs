@@ -35,9 +35,11 @@ impl SummaryStep {
         let reach = compiler().results(&op.reach.map(|reach| (reach, Shape::Uniform)));
         let condition = compiler().results(&[(op.condition, Shape::Full)]);
         let summariser = || {
+            let mut condition = Interpreter::new(&condition)?;
+            condition.prefetch_downwards();
             Ok(Summariser {
                 reach: Interpreter::new(&reach)?,
-                condition: Interpreter::new(&condition)?,
+                condition,
                 row_axis,
             })
         };

@@ -26,6 +26,8 @@ pub(super) struct Instruction {
     pub shape: Shape,
     /// What it depends on.
     pub captures: Captures,
+    /// Where this is zero, its result does not matter.
+    pub guard: Option<Register>,
     pub action: Action,
 }
 
@@ -55,6 +57,8 @@ pub(super) enum Compute {
     Reduce(Box<Reduction>),
     Convert(Conversion, Register),
     Unary(UnaryOp, Register),
+    /// With a factor for the operand, and one for the result.
+    Tanh([f32; 2], Register),
     Cheap(BinaryOp, [Register; 2]),
     Costly(BinaryOp, [Register; 2]),
     Select([Register; 3]),
@@ -177,7 +181,7 @@ impl Action {
             Action::Compute(_, compute) => match compute {
                 Compute::Constant(_) | Compute::Launch(_) => Vec::new(),
                 Compute::Load(access) => values(&access.full),
-                Compute::Convert(_, x) | Compute::Unary(_, x) => vec![*x],
+                Compute::Convert(_, x) | Compute::Unary(_, x) | Compute::Tanh(_, x) => vec![*x],
                 Compute::Cheap(_, pair) | Compute::Costly(_, pair) => pair.to_vec(),
                 Compute::Search(_, triple) | Compute::Select(triple) => triple.to_vec(),
                 Compute::Reduce(reduction) => reduction.operands(),

@@ -1,11 +1,9 @@
 //! Runs one instruction.
 
-use std::ops::Range;
-
 use attnc_ir::{Inputs, Program, Scalar};
 use bytemuck::Pod;
 
-use super::access::{self, Positions, Side};
+use super::access::{self, Lookahead, Positions, Side};
 use super::binary::{self, Chunks};
 use super::bytecode::{Access, Action, Compute, Conversion, Instruction};
 use super::register::{CHUNK, Extent, File, Kind, Register, Shape, Sources, with_bits};
@@ -32,8 +30,7 @@ pub(super) struct Machine {
     pub spare: Buffer,
     /// See [`super::Interpreter::divert`].
     pub diversion: Option<Strided>,
-    /// The addresses that the caller is to prefetch. It never grows: the rest is prefetched at once.
-    pub prefetches: Vec<Range<usize>>,
+    pub lookahead: Lookahead,
 }
 
 impl Machine {
@@ -89,6 +86,9 @@ impl Machine {
             Compute::Unary(op, x) => {
                 lanewise!(|simd, from, to| unary::run(simd, op, x, extent.area(), from, to));
             }
+            Compute::Tanh(factors, x) => {
+                lanewise!(|simd, from, to| unary::tanh(simd, factors, x, extent.area(), from, to));
+            }
             Compute::Cheap(op, operands) => lanewise!(|simd, from, to| {
                 let chunks = Chunks::new(from, &operands, result.shape, extent);
                 binary::cheap(chunks, op, operands, to);
@@ -110,7 +110,7 @@ impl Machine {
     fn load(&mut self, result: Register, access: &Access, context: Context) {
         let (from, to) = self.registers.split(result);
         let at = Positions::new(context, access, &self.sides, from);
-        access::load(context.level, at, &mut self.spare, &mut self.prefetches, to);
+        access::load(context.level, at, &mut self.spare, &mut self.lookahead, to);
     }
 
     fn set_uniform(&mut self, register: Register, value: Scalar) {

@@ -5,7 +5,7 @@ use std::ops::Range;
 use attnc_ir::{Captures, Var};
 use bytemuck::Pod;
 
-use super::access::Side;
+use super::access::{Lookahead, Side};
 use super::bytecode::Bytecode;
 use super::execute::{Context, Machine};
 use super::register::{
@@ -47,7 +47,7 @@ impl Interpreter {
             sides,
             spare: Buffer::with_bytes(spare * size_of::<i64>())?,
             diversion: None,
-            prefetches: Vec::new(),
+            lookahead: Lookahead::default(),
         };
         Ok(Interpreter {
             code: code.clone(),
@@ -115,7 +115,9 @@ impl Interpreter {
             Shape::Full => true,
         };
         for instruction in self.code.instructions.iter() {
-            if instruction.captures.intersects(changed) || is_stale(instruction.shape) {
+            let holds = |guard| self.machine.registers.get::<i32>(guard)[0] != 0;
+            let is_due = instruction.captures.intersects(changed) || is_stale(instruction.shape);
+            if is_due && instruction.guard.is_none_or(holds) {
                 self.machine.execute(instruction, context, extent);
             }
         }
@@ -141,13 +143,18 @@ impl Interpreter {
     /// that has long products spreads them over those.
     pub fn defer_prefetches(&mut self) {
         if self.code.sides > 0 {
-            self.machine.prefetches.reserve(MAX_SIDE);
+            self.machine.lookahead.deferred.reserve(MAX_SIDE);
         }
     }
 
-    /// Empties that list.
+    /// Has loads prefetch for a next rectangle that lies below this one.
+    pub fn prefetch_downwards(&mut self) {
+        self.machine.lookahead.goes_down = true;
+    }
+
+    /// Empties the list of [`Interpreter::defer_prefetches`].
     pub fn take_prefetches(&mut self) -> impl Iterator<Item = Range<usize>> {
-        self.machine.prefetches.drain(..)
+        self.machine.lookahead.deferred.drain(..)
     }
 
     /// A result of the last run.
@@ -168,7 +175,7 @@ impl Interpreter {
 
 /// Room for a float for each element of any rectangle.
 pub(crate) fn full_register() -> Result<Buffer, OutOfMemory> {
-    Buffer::new(MAX_AREA + CHUNK)
+    Buffer::new(Shape::Full.room())
 }
 
 /// Says whether anything changed.

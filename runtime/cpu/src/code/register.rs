@@ -105,6 +105,13 @@ impl Shape {
         }
     }
 
+    /// The values that a register has room for. Full ones are staggered: a processor takes a load for
+    /// one that depends on a store if their addresses are a multiple of 4 KiB apart.
+    pub(super) fn room(self) -> usize {
+        const STAGGER: usize = 19 * CHUNK;
+        self.capacity() + if self == Shape::Full { STAGGER } else { CHUNK }
+    }
+
     /// Where a register of this shape has its value for an element.
     #[inline(always)]
     pub(super) fn index(self, extent: Extent, outer: usize, inner: usize) -> usize {

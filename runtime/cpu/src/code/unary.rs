@@ -6,7 +6,42 @@ use bytemuck::{Pod, Zeroable};
 use super::register::{CHUNK, Integer, Kind, Register, Sources};
 use crate::buffer::Buffer;
 use crate::simd::convert::{Float, Widen, with_float};
-use crate::simd::{Simd, Unrolled, math};
+use crate::simd::{Lanes, Simd, Unrolled, math};
+
+/// Applies a function of [`Lanes`] to whole chunks, four vectors at a time where it can.
+macro_rules! by_vectors {
+    ($simd:ident, $padded:expr, $to:ident, |$lanes:ident, $x:ident| $result:expr) => {{
+        let four = Unrolled::<S, 4>($simd);
+        let mut to = $to[..$padded.len()].chunks_exact_mut(4 * S::LANES);
+        let mut from = $padded.chunks_exact(4 * S::LANES);
+        for (to, from) in (&mut to).zip(&mut from) {
+            let ($lanes, $x) = (four, four.load(from));
+            four.store(to, $result);
+        }
+        let to = to.into_remainder().chunks_exact_mut(S::LANES);
+        for (to, from) in to.zip(from.remainder().chunks_exact(S::LANES)) {
+            let ($lanes, $x) = ($simd, $simd.load(from));
+            $simd.store(to, $result);
+        }
+    }};
+}
+
+/// `outer * tanh(inner * x)`.
+#[inline(always)]
+pub(super) fn tanh<S: Simd>(
+    simd: S,
+    [inner, outer]: [f32; 2],
+    x: Register,
+    count: usize,
+    from: Sources,
+    to: &mut Buffer,
+) {
+    let padded = &from.get::<f32>(x)[..count.next_multiple_of(CHUNK)];
+    by_vectors!(simd, padded, to, |lanes, x| {
+        let tanh = math::tanh(lanes, lanes.mul(x, lanes.splat(inner)));
+        lanes.mul(tanh, lanes.splat(outer))
+    });
+}
 
 #[inline(always)]
 pub(super) fn run<S: Simd>(
@@ -71,18 +106,9 @@ fn of_i64(op: UnaryOp, x: &[i64], to: &mut Buffer) {
 #[inline(always)]
 fn of_floats<S: Simd>(simd: S, op: UnaryOp, padded: &[f32], count: usize, to: &mut Buffer) {
     macro_rules! vectors {
-        ($function:path) => {{
-            let four = Unrolled::<S, 4>(simd);
-            let mut to = to[..padded.len()].chunks_exact_mut(4 * S::LANES);
-            let mut x = padded.chunks_exact(4 * S::LANES);
-            for (to, x) in (&mut to).zip(&mut x) {
-                four.store(to, $function(four, four.load(x)));
-            }
-            let to = to.into_remainder().chunks_exact_mut(S::LANES);
-            for (to, x) in to.zip(x.remainder().chunks_exact(S::LANES)) {
-                simd.store(to, $function(simd, simd.load(x)));
-            }
-        }};
+        ($function:path) => {
+            by_vectors!(simd, padded, to, |lanes, x| $function(lanes, x))
+        };
     }
     /// A closure of this size would not be inlined, and so would lose the instruction set.
     macro_rules! scalars {
@@ -105,7 +131,6 @@ fn of_floats<S: Simd>(simd: S, op: UnaryOp, padded: &[f32], count: usize, to: &m
         UnaryOp::Round(dtype) => round(simd, dtype, padded, to),
         UnaryOp::Exp => vectors!(math::exp),
         UnaryOp::Exp2 => vectors!(math::exp2),
-        UnaryOp::Tanh => vectors!(math::tanh),
         UnaryOp::Sigmoid => vectors!(math::sigmoid),
         UnaryOp::Log => scalars!(x, x => (math::log2(x.into()) * std::f64::consts::LN_2) as f32),
         UnaryOp::Log2 => scalars!(x, x => math::log2(x.into()) as f32),

@@ -1,11 +1,13 @@
 //! AVX-512, as Skylake and Zen 4 have it.
 
 use std::arch::x86_64::*;
+use std::f32::consts::LOG2_E;
 use std::mem::transmute;
 
 use bytemuck::Pod;
 
-use super::{Avx2, Kernel, Lanes, NibbleOrder, Simd, accesses, intrinsics};
+use super::math::{F64_UNDERFLOW, WEIGHT_FLOOR, polynomial};
+use super::{Avx2, Kernel, Lanes, NibbleOrder, Simd, Unrolled, accesses, intrinsics};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Avx512(Avx2);
@@ -119,6 +121,11 @@ impl Simd for Avx512 {
             let halves = _mm256_xor_si256(shifted, changed);
             _mm512_mul_ps(_mm512_cvtph_ps(halves), _mm512_set1_ps(256.0))
         };
+        fn read_pairs(low: *const u16, high: *const u16) -> __m512 = {
+            let low = _mm512_cvtepu16_epi32(_mm256_loadu_si256(low.cast()));
+            let high = _mm512_cvtepu16_epi32(_mm256_loadu_si256(high.cast()));
+            _mm512_castsi512_ps(_mm512_or_si512(low, _mm512_slli_epi32::<16>(high)))
+        };
         fn write(to: *mut f32, x: __m512) = _mm512_storeu_ps(to, x);
         fn write_bf16(to: *mut u16, x: __m512) = {
             let bits = _mm512_castps_si512(x);
@@ -133,6 +140,38 @@ impl Simd for Avx512 {
             let halves = _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(x);
             _mm256_storeu_si256(to.cast(), in_a_register(halves))
         };
+    }
+
+    /// One instruction takes a power's fraction, and one applies its whole part.
+    #[inline(always)]
+    fn softmax_weights<const N: usize>(self, x: [__m512; N]) -> [__m512; N] {
+        /// `2^f` from 0 to 1, highest power first, within 1e-7.
+        const TERMS: [f32; 6] = [
+            0.0018671298,
+            0.009017031,
+            0.055799913,
+            0.24016444,
+            0.6931513,
+            1.0,
+        ];
+        const FRACTION: i32 = _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC;
+        let all = Unrolled::<Self, N>(self);
+        let bounded = all.at_least(x, all.splat(WEIGHT_FLOOR));
+        let powers = all.mul(bounded, all.splat(LOG2_E));
+        let mut fractions = powers;
+        for fraction in &mut fractions {
+            // SAFETY: `self` proves the instruction.
+            *fraction = unsafe { _mm512_reduce_ps::<FRACTION>(*fraction) };
+        }
+        let mut weights = polynomial(all, TERMS, fractions);
+        for n in 0..N {
+            // SAFETY: `self` proves the instructions.
+            weights[n] = unsafe {
+                let counts = _mm512_cmp_ps_mask::<_CMP_NLT_UQ>(x[n], self.splat(F64_UNDERFLOW));
+                _mm512_maskz_scalef_ps(counts, weights[n], powers[n])
+            };
+        }
+        weights
     }
 
     #[inline(always)]

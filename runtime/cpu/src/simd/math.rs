@@ -24,11 +24,18 @@ const LONG: [f32; 6] = [
 /// The logarithm of the smallest weight, whose products are not yet subnormal.
 pub(crate) const WEIGHT_FLOOR: f32 = -100.0 * LN_2;
 
+/// The logarithm of the weight that even an f64 rounds to zero.
+pub(super) const F64_UNDERFLOW: f32 = -1075.0 * LN_2;
+
 /// [`sine`] takes angles up to this size.
 pub(crate) const LARGEST_ANGLE: f32 = (1 << 24) as f32;
 
 #[inline(always)]
-fn polynomial<S: Lanes, const N: usize>(simd: S, terms: [f32; N], x: S::Vector) -> S::Vector {
+pub(super) fn polynomial<S: Lanes, const N: usize>(
+    simd: S,
+    terms: [f32; N],
+    x: S::Vector,
+) -> S::Vector {
     let mut sum = simd.splat(terms[0]);
     for &term in &terms[1..] {
         sum = simd.mul_add(sum, x, simd.splat(term));
@@ -57,7 +64,6 @@ fn clamp<S: Lanes>(simd: S, x: S::Vector, bound: f32) -> S::Vector {
 /// f64 does, so that an infinite value with a tiny weight stays infinite.
 #[inline(always)]
 pub(crate) fn softmax_weight<S: Lanes>(simd: S, x: S::Vector) -> S::Vector {
-    const F64_UNDERFLOW: f32 = -1075.0 * LN_2;
     let weight = normal_exp(simd, simd.at_least(x, simd.splat(WEIGHT_FLOOR)));
     let vanishes = simd.less(x, simd.splat(F64_UNDERFLOW));
     simd.select(vanishes, simd.splat(0.0), weight)

@@ -188,6 +188,24 @@ pub(crate) trait Simd: Lanes + Send + Sync {
         }
     }
 
+    /// Gives each lane a bf16 of both rows, that of `low` first.
+    #[inline(always)]
+    unsafe fn read_pairs(self, low: *const u16, high: *const u16) -> Self::Vector {
+        let mut pairs = [0.0; MAX_LANES];
+        for (lane, pair) in pairs[..Self::LANES].iter_mut().enumerate() {
+            // SAFETY: the caller vouches for a vector's worth of each.
+            let [low, high] = unsafe { [*low.add(lane), *high.add(lane)] };
+            *pair = f32::from_bits(u32::from(low) | u32::from(high) << 16);
+        }
+        self.load(&pairs)
+    }
+
+    /// [`math::softmax_weight`] of several vectors, whose steps alternate.
+    #[inline(always)]
+    fn softmax_weights<const N: usize>(self, x: [Self::Vector; N]) -> [Self::Vector; N] {
+        math::softmax_weight(Unrolled::<Self, N>(self), x)
+    }
+
     /// Gives each lane the one that `picks` names, among the lanes of two vectors.
     #[inline(always)]
     fn permute(self, [low, high]: [Self::Vector; 2], picks: &[u32]) -> Self::Vector {
@@ -238,6 +256,13 @@ pub(crate) trait Simd: Lanes + Send + Sync {
     fn load(self, from: &[f32]) -> Self::Vector {
         // SAFETY: the slice has just been cut to a vector's length.
         unsafe { self.read(from[..Self::LANES].as_ptr()) }
+    }
+
+    /// [`Simd::read_pairs`] of the first elements of two slices.
+    #[inline(always)]
+    fn load_pairs(self, low: &[u16], high: &[u16]) -> Self::Vector {
+        // SAFETY: the slices have just been cut to a vector's length.
+        unsafe { self.read_pairs(low[..Self::LANES].as_ptr(), high[..Self::LANES].as_ptr()) }
     }
 
     /// Overwrites the first lanes of a slice.

@@ -1,7 +1,7 @@
 //! Widens rows that lie anywhere in a slice into a matrix, as they are or transposed.
 
-use super::Simd;
 use super::convert::Widen;
+use super::{Simd, prefetch};
 
 /// Where each row of a matrix begins.
 ///
@@ -60,13 +60,15 @@ unsafe impl Starts for &[usize] {
     }
 }
 
-/// Gives `to` the rows of `from` that begin at `starts`. They are a vector long at least.
+/// Gives `to` the rows of `from` that begin at `starts`. They are a vector long at least. It
+/// prefetches what lies `ahead` elements after each.
 #[inline(always)]
 pub(crate) fn widen<S: Simd, T: Widen>(
     simd: S,
     from: &[T],
     starts: &[usize],
     width: usize,
+    ahead: usize,
     to: &mut [f32],
 ) {
     assert!(width >= S::LANES);
@@ -76,6 +78,7 @@ pub(crate) fn widen<S: Simd, T: Widen>(
         let mut column = 0;
         // The last vector overlaps the one before it.
         loop {
+            prefetch(from.wrapping_add(column).wrapping_add(ahead).addr());
             // SAFETY: both rows have `width` elements, and the vector ends within them.
             unsafe { simd.write(to.as_mut_ptr().add(column), T::read(simd, from.add(column))) };
             if column == last {

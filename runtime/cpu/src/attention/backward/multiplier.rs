@@ -102,7 +102,7 @@ impl Multiplier {
                     Some(&offset) => operand.tensor.elements::<u16>(offset, operand.depth),
                     None => zeros,
                 };
-                product::interleave(row(first), row(first + distance), &mut words[..operand.depth]);
+                product::interleave(simd, row(first), row(first + distance), &mut words[..operand.depth]);
             }
         }));
     }

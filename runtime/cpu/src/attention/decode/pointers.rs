@@ -87,10 +87,9 @@ impl Addresses {
                 continue;
             };
             let span = (run.len - 1) * stride + format.bytes();
-            let mut row = operand.tensor.pointer::<u8>(offset * element_bytes, span);
-            for address in addresses {
-                *address = row;
-                row = row.wrapping_add(stride);
+            let first = operand.tensor.pointer::<u8>(offset * element_bytes, span);
+            for (row, address) in addresses.iter_mut().enumerate() {
+                *address = first.wrapping_add(row.wrapping_mul(stride));
             }
         }
         self.lend(keys, format, operand.row_stride)

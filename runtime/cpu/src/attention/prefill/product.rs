@@ -16,7 +16,7 @@ use crate::attention::weighting::MAX_STRIP_ROWS;
 use crate::level::{Bf16Dot, Level, with_simd};
 #[cfg(target_arch = "x86_64")]
 use crate::simd::{Amx, Avx512Bf16};
-use crate::simd::{MAX_LANES, Simd, vectorised};
+use crate::simd::{Simd, vectorised};
 
 /// An absent row of bf16.
 pub(in crate::attention) static ZEROS: [u16; MAX_HEAD_DIM] = [0; MAX_HEAD_DIM];
@@ -186,7 +186,7 @@ impl<D: PairDot> Product for Bf16Product<D> {
         let padding = tile.keys().div_ceil(2)..tile.keys().next_multiple_of(D::GRANULE) / 2;
         data[padding.start * pitch..padding.end * pitch].fill(0.0);
         let pairs = MatrixMut::new(data, pitch);
-        with_simd!(level, simd => vectorised!(simd, interleave_bf16_rows(tile, pairs)));
+        with_simd!(level, simd => vectorised!(simd, interleave_bf16_rows(simd, tile, pairs)));
         if D::LOADS_SQUARES {
             to.transpose(level);
         }
@@ -236,7 +236,7 @@ fn copy_bf16_row(operand: &Operand, offset: Option<usize>, to: &mut [f32]) {
 
 /// Copies a tile, so that each word has the same element of two neighbouring keys.
 #[inline(always)]
-fn interleave_bf16_rows(tile: TileRows, mut to: MatrixMut) {
+fn interleave_bf16_rows<S: Simd>(simd: S, tile: TileRows, mut to: MatrixMut) {
     let Operand { tensor, depth, .. } = tile.operand;
     let zeros = &ZEROS[..*depth];
     let mut even = zeros;
@@ -247,31 +247,40 @@ fn interleave_bf16_rows(tile: TileRows, mut to: MatrixMut) {
             if key.is_multiple_of(2) {
                 even = row;
             } else {
-                interleave(even, row, to.row(key / 2, *depth));
+                interleave(simd, even, row, to.row(key / 2, *depth));
             }
         },
     );
     if tile.keys() % 2 == 1 {
-        interleave(even, zeros, to.row(tile.keys() / 2, *depth));
+        interleave(simd, even, zeros, to.row(tile.keys() / 2, *depth));
     }
 }
 
 /// Gives each word an element of both rows. The slices have one length.
 #[inline(always)]
-pub(in crate::attention) fn interleave(low: &[u16], high: &[u16], words: &mut [f32]) {
-    let pair = |low: u16, high: u16| f32::from_bits(u32::from(low) | u32::from(high) << 16);
-    let Some(last) = words.len().checked_sub(MAX_LANES) else {
+pub(in crate::attention) fn interleave<S: Simd>(
+    simd: S,
+    low: &[u16],
+    high: &[u16],
+    words: &mut [f32],
+) {
+    let (low, high) = (&low[..words.len()], &high[..words.len()]);
+    let Some(last) = words.len().checked_sub(S::LANES) else {
         for (word, (&low, &high)) in words.iter_mut().zip(low.iter().zip(high)) {
-            *word = pair(low, high);
+            *word = f32::from_bits(u32::from(low) | u32::from(high) << 16);
         }
         return;
     };
-    // The last vector overlaps the one before it.
-    for first in (0..last).step_by(MAX_LANES).chain([last]) {
-        let vector = first..first + MAX_LANES;
-        let (low, high) = (&low[vector.clone()], &high[vector.clone()]);
-        let pairs: [f32; MAX_LANES] = std::array::from_fn(|lane| pair(low[lane], high[lane]));
-        words[vector].copy_from_slice(&pairs);
+    let pairs = low.chunks_exact(S::LANES).zip(high.chunks_exact(S::LANES));
+    for (words, (low, high)) in words.chunks_exact_mut(S::LANES).zip(pairs) {
+        simd.store(words, simd.load_pairs(low, high));
+    }
+    // A last vector that is not whole overlaps the one before it.
+    if !last.is_multiple_of(S::LANES) {
+        simd.store(
+            &mut words[last..],
+            simd.load_pairs(&low[last..], &high[last..]),
+        );
     }
 }
 

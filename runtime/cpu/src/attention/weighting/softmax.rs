@@ -4,7 +4,7 @@
 use super::{LaneStats, MergeFactors, RowMajorTile, RowStats, StripStats};
 use super::{MAX_STRIP_ROWS, Weighting};
 use crate::level::{Level, with_simd};
-use crate::simd::{Lanes, MAX_LANES, Simd, Unrolled, math, vectorised};
+use crate::simd::{Lanes, MAX_LANES, Simd, Unrolled, vectorised};
 
 pub(in crate::attention) struct Softmax;
 
@@ -52,7 +52,6 @@ fn merge(total: &mut RowStats, part: RowStats) -> MergeFactors {
     factors
 }
 
-/// It takes two keys at a time, so that four exponentials overlap.
 #[inline(always)]
 fn weigh_strip<S: Simd>(
     simd: S,
@@ -69,16 +68,15 @@ fn weigh_strip<S: Simd>(
     }
     let [even_max, odd_max] = by_key(maxima);
     let row_max = one_key.max(even_max, odd_max);
-    let rescale = math::softmax_weight(one_key, one_key.sub(old_max, row_max));
+    let rescale = simd.softmax_weights(one_key.sub(old_max, row_max));
 
+    // The more exponentials overlap the better, while the registers hold them.
     let mut tile_sum = one_key.splat(0.0);
-    for columns in scores.chunks_exact_mut(4 * S::LANES) {
-        let shifted = two_keys.sub(two_keys.load(columns), twice(row_max));
-        let weights = math::softmax_weight(two_keys, shifted);
-        let [even, odd] = by_key(weights);
-        tile_sum = one_key.add(tile_sum, one_key.add(even, odd));
-        two_keys.store(columns, weights);
+    let mut rest = scores;
+    if S::REGISTERS >= 32 {
+        rest = weigh_columns::<S, 8>(simd, rest, row_max, &mut tile_sum);
     }
+    weigh_columns::<S, 4>(simd, rest, row_max, &mut tile_sum);
 
     let row_sum = one_key.mul_add(one_key.load(&stats.sum), rescale, tile_sum);
     one_key.store(&mut stats.sum, row_sum);
@@ -86,6 +84,32 @@ fn weigh_strip<S: Simd>(
     let mut factors = [0.0; MAX_STRIP_ROWS];
     one_key.store(&mut factors, rescale);
     factors
+}
+
+/// Weighs a strip's scores `N` vectors at a time, adds the weights to `sum`, and gives what is left.
+#[inline(always)]
+fn weigh_columns<'a, S: Simd, const N: usize>(
+    simd: S,
+    scores: &'a mut [f32],
+    row_max: [S::Vector; 2],
+    sum: &mut [S::Vector; 2],
+) -> &'a mut [f32] {
+    let one_key = Unrolled::<S, 2>(simd);
+    let all = Unrolled::<S, N>(simd);
+    let mut groups = scores.chunks_exact_mut(N * S::LANES);
+    for columns in &mut groups {
+        let mut shifted = all.load(columns);
+        for (n, score) in shifted.iter_mut().enumerate() {
+            *score = simd.sub(*score, row_max[n % 2]);
+        }
+        let weights = simd.softmax_weights(shifted);
+        all.store(columns, weights);
+        for &two_keys in weights.as_chunks().0 {
+            let [even, odd] = by_key(two_keys);
+            *sum = one_key.add(*sum, one_key.add(even, odd));
+        }
+    }
+    groups.into_remainder()
 }
 
 /// The same column for each of two keys.
@@ -115,7 +139,7 @@ fn weigh_row<S: Simd>(simd: S, scores: &[f32], weights: &mut [f32], stats: &mut 
         simd.store(&mut lanes, maxima);
         let larger = |a: f32, &b: &f32| if b > a { b } else { a };
         stats.max = lanes[..S::LANES].iter().fold(stats.max, larger);
-        let rescale = math::softmax_weight(simd, simd.sub(old_max, simd.splat(stats.max)));
+        let [rescale] = simd.softmax_weights([simd.sub(old_max, simd.splat(stats.max))]);
         earlier_sums = simd.mul(earlier_sums, rescale);
         simd.store(&mut lanes, rescale);
         stats.rescale = Some(lanes[0]);
@@ -123,9 +147,18 @@ fn weigh_row<S: Simd>(simd: S, scores: &[f32], weights: &mut [f32], stats: &mut 
 
     let row_max = simd.splat(stats.max);
     let mut tile_sums = simd.splat(0.0);
-    let weights = weights.chunks_exact_mut(S::LANES);
-    for (scores, weights) in scores.chunks_exact(S::LANES).zip(weights) {
-        let weight = math::softmax_weight(simd, simd.sub(simd.load(scores), row_max));
+    let four = Unrolled::<S, 4>(simd);
+    let mut scores = scores.chunks_exact(4 * S::LANES);
+    let mut weights = weights.chunks_exact_mut(4 * S::LANES);
+    for (scores, weights) in (&mut scores).zip(&mut weights) {
+        let own = simd.softmax_weights(four.sub(four.load(scores), [row_max; 4]));
+        let sum = simd.add(simd.add(own[0], own[1]), simd.add(own[2], own[3]));
+        tile_sums = simd.add(tile_sums, sum);
+        four.store(weights, own);
+    }
+    let weights = weights.into_remainder().chunks_exact_mut(S::LANES);
+    for (scores, weights) in scores.remainder().chunks_exact(S::LANES).zip(weights) {
+        let [weight] = simd.softmax_weights([simd.sub(simd.load(scores), row_max)]);
         tile_sums = simd.add(tile_sums, weight);
         simd.store(weights, weight);
     }

@@ -36,25 +36,34 @@ macro_rules! with_lanes {
     };
 }
 
+/// How loads prefetch what the next rectangle will read.
+#[derive(Default)]
+pub(in crate::code) struct Lookahead {
+    /// The addresses that the caller is to prefetch. It never grows: the rest is prefetched at once.
+    pub deferred: Vec<Range<usize>>,
+    /// Whether the next rectangle has the rows after this one's.
+    pub goes_down: bool,
+}
+
 /// `spare` has the room of a full register.
 pub(in crate::code) fn load(
     level: Level,
     at: Positions,
     spare: &mut Buffer,
-    prefetches: &mut Vec<Range<usize>>,
+    lookahead: &mut Lookahead,
     to: &mut Buffer,
 ) {
     if !reads_down_columns(level, &at) {
-        return load_rows(level, &at, spare, to);
+        return load_rows(level, &at, lookahead.goes_down, spare, to);
     }
     let down = at.transposed();
     let height = down.rows.len;
-    let starts = &mut [0; MAX_SIDE][..height];
+    let starts = &mut spare.cast_mut()[..height];
     let found = &mut *starts;
     let run = with_simd!(level, simd => vectorised!(simd, down.find_runs(found)));
     let Some(run) = run.filter(|run| run.len() >= level.lanes() && at.columns.may_read_around)
     else {
-        load_rows(level, &down, to, spare);
+        load_rows(level, &down, false, to, spare);
         let width = down.columns.len;
         let loaded = Spaced {
             count: height,
@@ -66,7 +75,7 @@ pub(in crate::code) fn load(
     };
     // Along a shared axis the rows overlap.
     if at.shared_axis.is_none() {
-        prefetch_beyond(at.tensor, starts, run.len(), prefetches);
+        prefetch_beyond(at.tensor, starts, run.len(), &mut lookahead.deferred);
     }
     to[..run.start * height].fill(0.0);
     to[run.end * height..down.columns.len * height].fill(0.0);
@@ -106,11 +115,11 @@ fn prefetch_beyond(
     }
 }
 
-fn load_rows(level: Level, at: &Positions, spare: &mut Buffer, to: &mut Buffer) {
+fn load_rows(level: Level, at: &Positions, goes_down: bool, spare: &mut Buffer, to: &mut Buffer) {
     with_simd!(level, simd => match at.tensor.dtype {
         DType::U32 => load_wide::<_, u32>(simd, at, to),
         DType::I64 => load_wide::<_, i64>(simd, at, to),
-        dtype => with_lanes!(dtype, T => load_lanes::<_, T>(simd, at, spare, to)),
+        dtype => with_lanes!(dtype, T => load_lanes::<_, T>(simd, at, goes_down, spare, to)),
     });
 }
 
@@ -131,7 +140,13 @@ fn load_wide<S: Simd, T: Pod + Into<i64>>(simd: S, at: &Positions, to: &mut Buff
 }
 
 /// Fills a register of 32-bit values. Integers only pass through the lanes, as their bits.
-fn load_lanes<S: Simd, T: Widen>(simd: S, at: &Positions, spare: &mut Buffer, to: &mut Buffer) {
+fn load_lanes<S: Simd, T: Widen>(
+    simd: S,
+    at: &Positions,
+    goes_down: bool,
+    spare: &mut Buffer,
+    to: &mut Buffer,
+) {
     vectorised!(simd, {
         if at.columns.len < S::LANES {
             let stored = read_short_rows::<T>(at, spare.cast_mut());
@@ -141,15 +156,16 @@ fn load_lanes<S: Simd, T: Widen>(simd: S, at: &Positions, spare: &mut Buffer, to
             return look_up::<S, T>(simd, at.tensor, indices, to);
         }
         if at.rows.len > 1 && at.columns.run.is_some() && at.columns.may_read_around {
-            let starts = &mut [0; MAX_SIDE][..at.rows.len];
+            let starts = &mut spare.cast_mut()[..at.rows.len];
             if at.find_runs(starts) == Some(0..at.columns.len) {
-                return rows::widen(
-                    simd,
-                    at.tensor.all_elements::<T>(),
-                    starts,
-                    at.columns.len,
-                    to,
-                );
+                let pitch = starts[1].wrapping_sub(starts[0]);
+                let ahead = if goes_down {
+                    pitch.wrapping_mul(starts.len())
+                } else {
+                    0
+                };
+                let from = at.tensor.all_elements::<T>();
+                return rows::widen(simd, from, starts, at.columns.len, ahead, to);
             }
         }
         for_each_row(

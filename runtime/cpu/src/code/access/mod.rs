@@ -8,7 +8,7 @@ mod store;
 use std::ops::Range;
 
 pub(super) use self::add::add;
-pub(super) use self::load::load;
+pub(super) use self::load::{Lookahead, load};
 pub(super) use self::side::Side;
 use self::side::{OUT_OF_RANGE, Span, add_index};
 pub(super) use self::store::{copy, store};

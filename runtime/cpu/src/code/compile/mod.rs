@@ -1,6 +1,7 @@
 //! From expressions to bytecode.
 
 mod access;
+mod guards;
 mod reduce;
 mod slots;
 
@@ -99,7 +100,7 @@ impl<'a> Compiler<'a> {
     pub fn results(mut self, roots: &[(Value, Shape)]) -> Bytecode {
         let mut results = Vec::new();
         for &(root, min_shape) in roots {
-            let mut register = self.value(root);
+            let mut register = self.scaled_tanh(root).unwrap_or_else(|| self.value(root));
             if self.exprs.ty(root) == Type::Int {
                 register = self.widen(register, Kind::I64);
             }
@@ -109,7 +110,8 @@ impl<'a> Compiler<'a> {
     }
 
     fn finish(mut self, results: Vec<Register>) -> Bytecode {
-        let instructions = self.scopes.remove(0).instructions;
+        let mut instructions = self.scopes.remove(0).instructions;
+        guards::assign(&mut instructions, &results);
         let bytes: Vec<_> = self.registers.iter().map(|info| info.bytes).collect();
         let slots = slots::assign(&instructions, &results, &bytes);
         Bytecode {
@@ -156,6 +158,7 @@ impl<'a> Compiler<'a> {
                 kind = Kind::I32;
                 Compute::Unary(UnaryOp::Mix, self.value(x))
             }
+            Expr::Unary(UnaryOp::Tanh, x) => self.tanh(x, 1.0),
             Expr::Unary(op, x) => {
                 let mut operand = self.value(x);
                 if exprs.ty(x) == exprs.ty(value) {
@@ -196,6 +199,42 @@ impl<'a> Compiler<'a> {
             Expr::Entry(..) => unreachable!("an optimised program has no patterns"),
         };
         self.emit(kind, shape, captures, compute)
+    }
+
+    /// A soft cap in one instruction. Elsewhere than in a result, others might need the bare `tanh`.
+    fn scaled_tanh(&mut self, root: Value) -> Option<Register> {
+        let (tanh, factor) = self.as_multiple(root)?;
+        let Expr::Unary(UnaryOp::Tanh, x) = self.exprs[tanh] else {
+            return None;
+        };
+        let compute = self.tanh(x, factor);
+        let shape = self.shape_of(root);
+        Some(self.emit(Kind::F32, shape, self.exprs.captures(root), compute))
+    }
+
+    /// `tanh` never magnifies an error, so it may multiply by a divisor's reciprocal.
+    fn tanh(&mut self, x: Value, outer: f32) -> Compute {
+        let as_quotient = || match self.exprs[x] {
+            Expr::Binary(BinaryOp::Div, [dividend, divisor]) => {
+                let reciprocal = self.exprs.as_const(divisor)?.float().recip();
+                reciprocal.is_normal().then_some((dividend, reciprocal))
+            }
+            _ => None,
+        };
+        let (x, inner) = self.as_multiple(x).or_else(as_quotient).unwrap_or((x, 1.0));
+        Compute::Tanh([inner, outer], self.value(x))
+    }
+
+    /// A float times a constant.
+    fn as_multiple(&self, value: Value) -> Option<(Value, f32)> {
+        let Expr::Binary(BinaryOp::Mul, [a, b]) = self.exprs[value] else {
+            return None;
+        };
+        let split = |[x, factor]: [Value; 2]| match self.exprs.as_const(factor)? {
+            Scalar::Float(factor) => Some((x, factor)),
+            _ => None,
+        };
+        split([a, b]).or(split([b, a]))
     }
 
     fn variable(&mut self, var: Var, kind: Kind) -> Register {
@@ -347,13 +386,14 @@ impl<'a> Compiler<'a> {
         self.scope().instructions.push(Instruction {
             shape,
             captures,
+            guard: None,
             action,
         });
     }
 
     fn allocate(&mut self, kind: Kind, shape: Shape, captures: Captures) -> Register {
         let number = self.registers.len();
-        let bytes = (shape.capacity() + CHUNK) * kind.bytes();
+        let bytes = shape.room() * kind.bytes();
         self.registers.push(RegisterInfo { bytes, captures });
         Register {
             number,
