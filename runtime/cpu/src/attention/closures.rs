@@ -90,6 +90,18 @@ impl Closures {
         }
     }
 
+    /// Where the range of a task's first row starts. It does not disturb the task at hand.
+    pub fn first_key(&mut self, task: &Task) -> usize {
+        let group = task.operands.group;
+        let head = task.kv_head * group + task.rows.start % group;
+        task.sequence.set_variables(&mut self.range);
+        self.range
+            .set(Var::Query, [(task.rows.start / group) as i64]);
+        self.range.set(Var::Head, [head as i64]);
+        self.range.run(task.operands.context, Extent::ONE);
+        self.range.result::<i64>(0)[0].max(0) as usize
+    }
+
     /// For each element of a block, 1 if the residual mask keeps it, and else 0.
     pub fn evaluate_mask(&mut self, task: &Task, block: &Block) -> &[u32] {
         let code = self.residual.as_mut().map(Arms::chosen);

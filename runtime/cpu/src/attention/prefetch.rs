@@ -14,7 +14,7 @@ use crate::level::{Level, with_simd};
 use crate::simd::{CACHE_LINE, Simd, prefetch, vectorised};
 
 /// Cache lines beyond this many are not prefetched.
-const MAX_LINES: usize = 4096;
+const MAX_LINES: usize = 8192;
 /// The most lines that a product takes at a time.
 const MAX_TAKEN: usize = MAX_HEAD_DIM / 2;
 /// From so many lines on, it pays to list them with the widest vectors.
@@ -27,6 +27,8 @@ pub(super) struct Prefetcher {
     /// The stack grows downwards from [`MAX_LINES`]. After it come addresses that cost nothing.
     lines: Buffer,
     top: usize,
+    /// The lines from here on outlast [`Prefetcher::drop_urgent`].
+    background: usize,
     level: Level,
 }
 
@@ -47,12 +49,25 @@ impl Prefetcher {
         Ok(Prefetcher {
             lines,
             top: MAX_LINES,
+            background: MAX_LINES,
             level,
         })
     }
 
     pub fn clear(&mut self) {
         self.top = MAX_LINES;
+        self.background = MAX_LINES;
+    }
+
+    /// Leaves what has been pushed so far for whenever nothing else is due.
+    pub fn move_to_background(&mut self) {
+        self.background = self.top;
+    }
+
+    /// Forgets the lines that were pushed since the background's.
+    pub fn drop_urgent(&mut self) {
+        self.top = self.top.max(self.background);
+        self.background = self.top;
     }
 
     /// Pushes a tile of both operands.
@@ -81,8 +96,8 @@ impl Prefetcher {
         }
     }
 
-    /// Pushes the rows of K or V that a task is likely to read first, unless they are paged.
-    pub fn push_first_keys(&mut self, task: &Task, operand: &KeyOperand, max_keys: usize) {
+    /// Pushes the rows of K or V that a task has for some keys, unless they are paged.
+    pub fn push_keys(&mut self, task: &Task, operand: &KeyOperand, keys: Range<usize>) {
         let layout = task.operands.kv_layout;
         if layout == Layout::Paged {
             return;
@@ -90,10 +105,10 @@ impl Prefetcher {
         let first = RowIndex {
             outer: layout.outer(task.sequence.index),
             head: task.kv_head,
-            row: task.sequence.kv_start + task.keys.start,
+            row: task.sequence.kv_start + keys.start,
         };
         for source in operand.sources().iter().filter(|source| source.runs == 0) {
-            self.push_rows(source, source.offset(first), task.keys.len().min(max_keys));
+            self.push_rows(source, source.offset(first), keys.len());
         }
     }
 

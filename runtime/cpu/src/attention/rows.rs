@@ -21,6 +21,10 @@ pub(super) struct TaskRows {
 pub(super) struct KeyBounds {
     pub any_row: Range<usize>,
     pub every_row: Range<usize>,
+    /// The lower half of a strip sees no key before this one.
+    lower_start: usize,
+    /// The upper half sees none from this one on.
+    upper_end: usize,
 }
 
 impl TaskRows {
@@ -83,6 +87,28 @@ impl TaskRows {
         KeyBounds {
             any_row: min_first.min(max_end)..max_end,
             every_row: max_first..min_end,
+            lower_start: 0,
+            upper_end: usize::MAX,
+        }
+    }
+
+    /// As [`TaskRows::key_bounds`], and with those of each half. The rows from `real_rows` on only
+    /// pad the strip.
+    pub fn strip_bounds(&self, strip: Range<usize>, real_rows: usize) -> KeyBounds {
+        let middle = strip.start + strip.len() / 2;
+        let upper = self.key_bounds(strip.start..middle);
+        let lower = self.key_bounds(middle..strip.end);
+        let is_lower_idle = middle >= real_rows || lower.any_row.is_empty();
+        KeyBounds {
+            every_row: upper.every_row.start.max(lower.every_row.start)
+                ..upper.every_row.end.min(lower.every_row.end),
+            lower_start: if is_lower_idle {
+                usize::MAX
+            } else {
+                lower.any_row.start
+            },
+            upper_end: upper.any_row.end,
+            any_row: KeyBounds::any_of(&[upper, lower]),
         }
     }
 }
@@ -94,6 +120,20 @@ impl KeyBounds {
         let seen = ranges.filter(|keys| !keys.is_empty());
         let hull = seen.reduce(|a, b| a.start.min(b.start)..a.end.max(b.end));
         hull.unwrap_or(0..0)
+    }
+
+    /// Those of an even number of `keys` that both halves of a strip multiply, counted from the first.
+    /// See [`super::prefill::gemm::Gemm::shared`].
+    pub fn shared_of(&self, keys: &Range<usize>) -> Range<usize> {
+        /// A half skips keys only in multiples of this.
+        const GRANULE: usize = 8;
+        let before = self.lower_start.clamp(keys.start, keys.end) - keys.start;
+        let after = keys.end - self.upper_end.clamp(keys.start, keys.end);
+        if before == keys.len() {
+            return before..before;
+        }
+        let start = before - before % GRANULE;
+        start..start.max(keys.len() - (after - after % GRANULE))
     }
 
     /// The parts of `keys` that lie outside some row's range.

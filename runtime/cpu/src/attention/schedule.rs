@@ -304,6 +304,12 @@ impl<'a> Task<'a> {
         }
     }
 
+    /// Its keys from `key` on, to the end of a tile.
+    pub fn tile_at(&self, key: usize, tile_keys: usize) -> Range<usize> {
+        let start = key.clamp(self.keys.start, self.keys.end);
+        start..self.keys.end.min((start + 1).next_multiple_of(tile_keys))
+    }
+
     pub fn rows_per_kv_head(&self) -> usize {
         self.rows.len().min(self.sequence.rows)
     }

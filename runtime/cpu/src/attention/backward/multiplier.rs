@@ -66,6 +66,7 @@ impl Multiplier {
             strip,
             panel,
             result,
+            shared: Gemm::ALL_SHARED,
         });
         self.product.run_all(self.level, gemms, prefetcher);
     }

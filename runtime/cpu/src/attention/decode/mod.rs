@@ -325,7 +325,8 @@ impl Decode {
         if let Some(tile) = self.tiles.next() {
             self.prefetcher.push_tile(task, keys, tile);
         } else if let Some(next) = next_task {
-            self.prefetcher.push_first_keys(next, keys, tile_keys);
+            self.prefetcher
+                .push_keys(next, keys, next.tile_at(0, tile_keys));
         }
     }
 

@@ -21,12 +21,14 @@ pub(in crate::attention) struct Blocking {
 pub(in crate::attention) struct Neighbours {
     blocks: [Block; 2],
     count: usize,
+    /// Whether a half of either strip skips some keys. Only a strip on its own can do that.
+    skips: bool,
 }
 
 impl Neighbours {
     /// The blocks, together if they have the same keys.
     pub fn groups(&self) -> impl Iterator<Item = &[Block]> {
-        self.blocks[..self.count].chunk_by(|first, second| first.keys == second.keys)
+        self.blocks[..self.count].chunk_by(|first, second| first.keys == second.keys && !self.skips)
     }
 }
 
@@ -43,9 +45,11 @@ impl Blocking {
         let mut found = Neighbours {
             blocks: Default::default(),
             count: 0,
+            skips: false,
         };
         for (strip, bounds) in bounds.iter().enumerate().skip(first_strip).take(2) {
             if let Some(block) = self.visible(closures, task, tile, strip, bounds) {
+                found.skips |= bounds.shared_of(&block.keys).len() < block.keys.len();
                 found.blocks[found.count] = block;
                 found.count += 1;
             }

@@ -10,10 +10,13 @@ pub(super) mod gemm;
 pub(super) mod panel;
 pub(super) mod product;
 pub(super) mod range_mask;
+mod registers;
 #[cfg(target_arch = "x86_64")]
 mod squares;
 mod strips;
 mod words;
+
+use std::ops::Range;
 
 use self::blocks::Blocking;
 use self::gemm::{Gemm, GemmKind};
@@ -42,6 +45,8 @@ use crate::simd::MAX_LANES;
 
 /// The keys in a tile.
 pub(super) const TILE_KEYS: usize = 64;
+/// So many keys before its last, a task starts to prefetch what its end needs.
+const NEAR_KEYS: usize = 8 * TILE_KEYS;
 /// The cache lines that are asked for at once when a task starts.
 const FIRST_LINES: usize = 24;
 
@@ -63,8 +68,8 @@ pub(super) struct Prefill {
     scores: [Buffer; 2],
     /// For `scores`: the same, row-major.
     transposed: Buffer,
-    /// Whether the last task has prefetched the first keys of the one that follows it.
-    has_prefetched_next: bool,
+    /// The keys that the last task has prefetched for the one that follows it.
+    prefetched_keys: Range<usize>,
 }
 
 /// K or V, on its way to a product.
@@ -97,7 +102,7 @@ impl Prefill {
             keys: TileOperand::new(&spec.keys, key_panel)?,
             values: TileOperand::new(&spec.values, value_panel)?,
             transposed: Buffer::new(TILE_KEYS * shape.rows)?,
-            has_prefetched_next: false,
+            prefetched_keys: 0..0,
             scores: [full_register()?, full_register()?],
             product,
         })
@@ -121,24 +126,29 @@ impl Prefill {
         self.values.reader.invalidate();
     }
 
-    /// Folds every visible tile of keys into each strip of the task's rows. The last tile's products
+    /// Folds every visible tile of keys into each strip of the task's rows. The last tiles' products
     /// prefetch the start of the `next` task.
     pub fn run(&mut self, task: &Task, next: Option<&Task>, writer: &mut RowWriter) -> TileCounts {
         let strips = task.rows.len().div_ceil(self.strips.shape.rows);
         self.begin(task, strips);
         self.product.enter();
-        let is_prefetched = std::mem::take(&mut self.has_prefetched_next);
+        let prefetched_keys = std::mem::take(&mut self.prefetched_keys);
+        let keys = KeyBounds::any_of(&self.key_bounds[..strips]);
+        let mut starts_with_range = false;
         let mut multiplied = 0;
-        let mut sees_first_keys = false;
+        self.prefetcher.clear();
+        let mut ending = Some(next);
         while let Some(tile) = self.tiles.advance(task) {
-            sees_first_keys |= tile.keys.start == task.keys.start;
-            self.prefetcher.clear();
+            starts_with_range |= tile.keys.contains(&keys.start);
+            self.prefetcher.drop_urgent();
+            let is_near_end = keys.end <= tile.keys.end + NEAR_KEYS || self.tiles.next().is_none();
+            if let Some(next) = ending.take_if(|_| is_near_end) {
+                self.prefetch_ending(task, next, starts_with_range);
+            }
             if let Some(tile) = self.tiles.next() {
                 self.prefetcher.push_keys_and_values(task, tile);
-            } else if let Some(next) = next {
-                self.prefetch_task(next, sees_first_keys);
             }
-            if multiplied == 0 && !(is_prefetched && tile.keys.start == task.keys.start) {
+            if multiplied == 0 && !prefetched_keys.contains(&(tile.keys.end - 1)) {
                 // Nothing has prefetched the first tile. Its keys arrive while the queries are packed.
                 self.prefetcher
                     .push_keys_and_values(task, self.tiles.current());
@@ -207,6 +217,7 @@ impl Prefill {
                 panel: keys,
                 strip: self.strips.queries(block.strip()),
                 result: &mut scores[..block.area()],
+                shared: self.key_bounds[block.strip()].shared_of(&block.keys),
             });
         self.product
             .run_all(self.level, gemms, &mut self.prefetcher);
@@ -243,12 +254,15 @@ impl Prefill {
             .values
             .panel
             .rows_from(block.keys.start - tile.keys.start);
+        let shared = self.key_bounds[block.strip()].shared_of(&block.keys);
+        let per_step = self.product.elements_per_word();
         let weights = self.scores[..blocks.len()].iter_mut().zip(&rescales);
         let results = self.strips.results_from(block.strip());
         let gemms = weights
             .zip(results)
             .map(|((scores, rescale), result)| Gemm {
                 result,
+                shared: shared.start / per_step..shared.end / per_step,
                 kind: GemmKind::Values { rescale },
                 panel: values,
                 strip: &self
@@ -294,7 +308,7 @@ impl Prefill {
         self.closures.begin(task, strips * shape.rows);
         let rows = &self.closures.rows;
         for strip in 0..strips {
-            self.key_bounds[strip] = rows.key_bounds(shape.rows_of(strip));
+            self.key_bounds[strip] = rows.strip_bounds(shape.rows_of(strip), task.rows.len());
         }
         // The keys that complete a strip's granules are read even if no other strip sees them. Else
         // an infinite value there would give bits that depend on how the rows are cut into tasks.
@@ -309,18 +323,27 @@ impl Prefill {
             .begin(task, rows, keys.start..keys.end.min(task.keys.end), size);
     }
 
-    /// Asks for a task's first queries. Which keys it starts with is a guess from the task before it.
-    fn prefetch_task(&mut self, task: &Task, sees_first_keys: bool) {
+    /// Asks for the task's rows of the result, and for the start of the `next` task. If this one
+    /// `starts_with_range`, a residual mask is unlikely to hide the first keys of that one's.
+    fn prefetch_ending(&mut self, task: &Task, next: Option<&Task>, starts_with_range: bool) {
         let operands = task.operands;
-        self.has_prefetched_next = sees_first_keys && operands.kv_layout != Layout::Paged;
-        if self.has_prefetched_next {
-            for operand in [&operands.v, &operands.k] {
-                self.prefetcher.push_first_keys(task, operand, TILE_KEYS);
+        if let Some(next) = next {
+            if starts_with_range && operands.kv_layout != Layout::Paged {
+                self.prefetched_keys = next.tile_at(self.closures.first_key(next), TILE_KEYS);
+                for operand in [&operands.v, &operands.k] {
+                    self.prefetcher
+                        .push_keys(next, operand, self.prefetched_keys.clone());
+                }
             }
+            let first_rows = 0..next.rows.len().min(2 * self.strips.shape.rows);
+            self.prefetcher
+                .push_task_rows(next, &operands.q, first_rows);
         }
-        let first_rows = 0..task.rows.len().min(2 * self.strips.shape.rows);
-        self.prefetcher
-            .push_task_rows(task, &operands.q, first_rows);
+        if !operands.gives_scores() {
+            self.prefetcher
+                .push_task_rows(task, &operands.out, 0..task.rows.len());
+        }
+        self.prefetcher.move_to_background();
     }
 
     fn pack_tile(&mut self, task: &Task) {
@@ -338,7 +361,10 @@ impl Prefill {
     fn prepare_strip(&mut self, task: &Task, strip: usize, writer: &mut RowWriter) {
         let tiles = self.strips.tiles_summed(strip);
         if tiles == 0 {
-            self.prefetch_rows(task, strip);
+            let later = self.strips.shape.rows_of(strip + 2);
+            let later = later.start..later.end.min(task.rows.len());
+            self.prefetcher
+                .push_task_rows(task, &task.operands.q, later);
             self.strips
                 .load_queries(&*self.product, task, &self.closures.rows, strip);
             self.strips.clear_sums(strip);
@@ -347,17 +373,6 @@ impl Prefill {
             self.strips.clear_sums(strip);
         }
         self.strips.count_tile(strip);
-    }
-
-    /// Asks for a strip's rows of the result, and for the queries that take its place next.
-    fn prefetch_rows(&mut self, task: &Task, strip: usize) {
-        let operands = task.operands;
-        let results = (!operands.gives_scores()).then_some((&operands.out, strip));
-        for (operand, strip) in results.into_iter().chain([(&operands.q, strip + 2)]) {
-            let rows = self.strips.shape.rows_of(strip);
-            let rows = rows.start..rows.end.min(task.rows.len());
-            self.prefetcher.push_task_rows(task, operand, rows);
-        }
     }
 }
 
