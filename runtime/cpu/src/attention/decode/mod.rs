@@ -39,8 +39,8 @@ use crate::simd::MAX_LANES;
 /// The most rows in a task, over all its key heads.
 pub(super) const MAX_ROWS: usize = 64;
 const MIN_TILE_KEYS: usize = MAX_LANES;
-/// The bytes that a tile of K should take.
-const TILE_BYTES: usize = 32 * 1024;
+/// The bytes that a tile of K should take where it is stored. Prefetches run that far ahead.
+const TILE_BYTES: usize = 20 * 1024;
 /// The most that it may take. Two tiles of K and two of V stay in the second-level cache.
 const MAX_TILE_BYTES: usize = 128 * 1024;
 /// The bytes that a head of a computed tile should take, to stay in the first-level cache.
@@ -332,7 +332,9 @@ impl Decode {
 
     /// The keys in each of a task's tiles: a power of two.
     fn tile_keys(&self, task: &Task) -> usize {
-        let fit_the_cache = TILE_BYTES / (task.kv_heads() * task.operands.k.row_bytes());
+        let k = &task.operands.k;
+        let stored = k.sources().first().unwrap_or(k);
+        let fit_the_cache = TILE_BYTES / (task.kv_heads() * stored.row_bytes());
         let mut keys = fit_the_cache.min(MAX_AREA / task.rows.len());
         if let Some(staged_keys) = self.staged_keys {
             keys = keys
