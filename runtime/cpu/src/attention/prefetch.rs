@@ -17,8 +17,12 @@ use crate::simd::{CACHE_LINE, Simd, prefetch, vectorised};
 const MAX_LINES: usize = 8192;
 /// The most lines that a product takes at a time.
 const MAX_TAKEN: usize = MAX_HEAD_DIM / 2;
-/// From so many lines on, it pays to list them with the widest vectors.
+/// From so many lines on, a range is long, and is listed with the widest vectors.
 const LONG_RANGE: usize = 32;
+/// The bytes in a page of virtual memory.
+const PAGE: usize = 4096;
+/// So many pages of a long range have a line prefetched as it is pushed.
+const FIRST_PAGES: usize = 8;
 /// The bits after the point in a [`Pace`].
 const FRACTION_BITS: u32 = 16;
 
@@ -35,8 +39,9 @@ pub(super) struct Prefetcher {
 /// Spreads the lines of a [`Prefetcher`] over a known number of ticks.
 pub(super) struct Pace<'a> {
     lines: &'a [usize; MAX_LINES],
-    /// The line that is due, in fixed point.
-    position: usize,
+    /// The line that is due in each half of them, in fixed point. The halves take turns, since a core
+    /// reads memory faster from two places than from one.
+    positions: [usize; 2],
     lines_per_tick: usize,
 }
 
@@ -152,6 +157,9 @@ impl Prefetcher {
         if pushed.len() < LONG_RANGE {
             list_lines(first, pushed);
         } else {
+            // Asked for together, the pages' addresses are translated side by side.
+            let pages = (first / PAGE..addresses.end.div_ceil(PAGE)).take(FIRST_PAGES);
+            pages.for_each(|page| prefetch(first.max(page * PAGE)));
             with_simd!(self.level, simd => vectorised!(simd, list_lines(first, pushed)));
         }
     }
@@ -179,7 +187,7 @@ impl Prefetcher {
         lines[top..first].iter().copied().for_each(prefetch);
         Pace {
             lines,
-            position: first << FRACTION_BITS,
+            positions: [first, first.midpoint(MAX_LINES)].map(|line| line << FRACTION_BITS),
             lines_per_tick: ((MAX_LINES - first) << FRACTION_BITS) / ticks.max(1),
         }
     }
@@ -211,16 +219,19 @@ impl Pace<'_> {
     /// Prefetches the line that is due. It has no branch, so it may repeat the last one.
     #[inline(always)]
     pub fn tick(&mut self) {
-        prefetch(self.lines[(self.position >> FRACTION_BITS) % MAX_LINES]);
-        self.position = self.position.wrapping_add(self.lines_per_tick);
+        let [due, other] = self.positions;
+        prefetch(self.lines[(due >> FRACTION_BITS) % MAX_LINES]);
+        self.positions = [other, due.wrapping_add(self.lines_per_tick)];
     }
 
     /// As so many ticks.
     pub fn skip(&mut self, ticks: usize) {
-        let first = self.position >> FRACTION_BITS;
-        self.position += ticks * self.lines_per_tick;
-        let due = first..MAX_LINES.min(self.position >> FRACTION_BITS);
-        due.for_each(|line| prefetch(self.lines[line]));
+        for position in &mut self.positions {
+            let first = *position >> FRACTION_BITS;
+            *position += ticks * self.lines_per_tick / 2;
+            let due = first..MAX_LINES.min(*position >> FRACTION_BITS);
+            due.for_each(|line| prefetch(self.lines[line]));
+        }
     }
 }
 
