@@ -2,6 +2,7 @@
 
 use attnc_ir::{Along, Backward, Expr, Program, Scalar, Sweeps, Value, Var};
 
+use super::TiledBlock;
 use super::card::Card;
 use super::mask_shape::MaskShape;
 use super::{ampere, hopper, pressure};
@@ -12,28 +13,8 @@ use crate::gpu::scheduler::Items;
 use crate::gpu::tile::{DEPTH_STEP, PANEL};
 
 /// One tiling of one architecture's backward loop.
-pub(crate) trait BackwardLoop {
-    /// The instruction that multiplies, for people.
-    fn instruction(&self) -> &'static str;
-
-    /// Along the queries, its `rows` are keys and its `keys` are queries.
-    fn shape(&self) -> TileShape;
-
-    /// How many tiles of the walked side shared memory holds.
-    fn stages(&self) -> usize;
-
-    fn threads(&self) -> usize;
-
+pub(crate) trait BackwardLoop: TiledBlock {
     fn shared_bytes(&self) -> usize;
-
-    /// How many blocks a multiprocessor of the target should hold. Only speed depends on it.
-    fn blocks_per_multiprocessor(&self) -> usize;
-
-    /// Whether a block is slow to start, and so should stay for many items.
-    fn is_persistent(&self) -> bool;
-
-    /// The registers that each thread must start with, if the kernel relies on that.
-    fn entry_registers(&self) -> Option<u32>;
 
     /// Emits the kernel's body.
     fn emit(&self, job: &BackwardJob);

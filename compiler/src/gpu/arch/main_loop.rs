@@ -2,10 +2,11 @@
 
 use attnc_ir::{Attention, Expr, Program, Sweep, TileTests, Var};
 
+use super::TiledBlock;
 use super::card::Card;
 use super::mask_shape::MaskShape;
 use super::pressure;
-use crate::gpu::parts::{Matrices, Operand, Recipe, Recipes, Results, Sequences, TileShape};
+use crate::gpu::parts::{Matrices, Operand, Recipe, Recipes, Results, Sequences};
 use crate::gpu::ptx::{Kernel, MmaType};
 use crate::gpu::scheduler::{Grid, Items};
 use crate::gpu::tile::{DEPTH_STEP, PANEL};
@@ -15,27 +16,8 @@ use crate::{Schedule, Target};
 const OTHER_REGISTERS: usize = 24;
 
 /// One tiling of one architecture's loop.
-pub(crate) trait MainLoop {
-    /// The instruction that multiplies, for people.
-    fn instruction(&self) -> &'static str;
-
-    fn shape(&self) -> TileShape;
-
-    /// How many tiles of keys, and of values, shared memory holds.
-    fn stages(&self) -> usize;
-
-    fn threads(&self) -> usize;
-
+pub(crate) trait MainLoop: TiledBlock {
     fn needs(&self) -> Needs;
-
-    /// How many blocks a multiprocessor of the target should hold. Only speed depends on it.
-    fn blocks_per_multiprocessor(&self) -> usize;
-
-    /// Whether a block is slow to start, and so should stay for many pieces of work.
-    fn is_persistent(&self) -> bool;
-
-    /// The registers that each thread must start with, if the kernel relies on that.
-    fn entry_registers(&self) -> Option<u32>;
 
     /// Emits the forward kernel's body.
     fn forward(&self, job: &Forward);

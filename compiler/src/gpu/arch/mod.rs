@@ -2,6 +2,7 @@
 
 mod ampere;
 mod backward;
+mod block;
 mod card;
 mod hopper;
 mod main_loop;
@@ -11,6 +12,7 @@ mod pressure;
 use attnc_ir::{Attention, Program};
 
 pub(crate) use self::backward::{BackwardJob, BackwardLoop, BackwardProblem, BackwardSubject};
+pub(crate) use self::block::TiledBlock;
 pub(crate) use self::main_loop::{Forward, MainLoop, Problem};
 use self::mask_shape::MaskShape;
 use crate::gpu::parts::{Matrices, Recipes};

@@ -10,12 +10,13 @@ mod scores;
 mod tiling;
 mod work;
 
+use super::TiledBlock;
 use super::main_loop::{Forward, MainLoop, Needs};
 use crate::gpu::parts::TileShape;
 pub(super) use backward::BackwardTiling;
 pub(super) use tiling::Tiling;
 
-impl MainLoop for Tiling {
+impl TiledBlock for Tiling {
     fn instruction(&self) -> &'static str {
         "mma.sync"
     }
@@ -32,10 +33,6 @@ impl MainLoop for Tiling {
         Tiling::threads(*self)
     }
 
-    fn needs(&self) -> Needs {
-        Tiling::needs(*self)
-    }
-
     fn blocks_per_multiprocessor(&self) -> usize {
         Tiling::blocks_per_multiprocessor(*self)
     }
@@ -46,6 +43,12 @@ impl MainLoop for Tiling {
 
     fn entry_registers(&self) -> Option<u32> {
         None
+    }
+}
+
+impl MainLoop for Tiling {
+    fn needs(&self) -> Needs {
+        Tiling::needs(*self)
     }
 
     fn forward(&self, job: &Forward) {

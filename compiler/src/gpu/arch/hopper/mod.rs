@@ -19,6 +19,7 @@ mod route;
 mod tiling;
 mod turn;
 
+use super::TiledBlock;
 use super::main_loop::{Forward, MainLoop, Needs};
 use crate::gpu::parts::TileShape;
 use crate::gpu::ptx::WARP;
@@ -26,7 +27,7 @@ pub(super) use backward::BackwardTiling;
 use layout::Layout;
 pub(super) use tiling::Tiling;
 
-impl MainLoop for Tiling {
+impl TiledBlock for Tiling {
     fn instruction(&self) -> &'static str {
         "wgmma"
     }
@@ -43,10 +44,6 @@ impl MainLoop for Tiling {
         Tiling::threads(*self)
     }
 
-    fn needs(&self) -> Needs {
-        Tiling::needs(*self)
-    }
-
     fn blocks_per_multiprocessor(&self) -> usize {
         Tiling::blocks_per_multiprocessor(*self)
     }
@@ -57,6 +54,12 @@ impl MainLoop for Tiling {
 
     fn entry_registers(&self) -> Option<u32> {
         Some(self.registers().entry as u32)
+    }
+}
+
+impl MainLoop for Tiling {
+    fn needs(&self) -> Needs {
+        Tiling::needs(*self)
     }
 
     fn forward(&self, job: &Forward) {

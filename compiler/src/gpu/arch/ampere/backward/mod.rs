@@ -20,7 +20,7 @@ mod query_gradient;
 mod statistics;
 mod tiling;
 
-use crate::gpu::arch::{BackwardJob, BackwardLoop};
+use crate::gpu::arch::{BackwardJob, BackwardLoop, TiledBlock};
 use crate::gpu::parts::TileShape;
 pub(crate) use tiling::BackwardTiling;
 
@@ -61,7 +61,7 @@ impl<T> Operands<T> {
     }
 }
 
-impl BackwardLoop for BackwardTiling {
+impl TiledBlock for BackwardTiling {
     fn instruction(&self) -> &'static str {
         "mma.sync"
     }
@@ -78,10 +78,6 @@ impl BackwardLoop for BackwardTiling {
         BackwardTiling::threads(*self)
     }
 
-    fn shared_bytes(&self) -> usize {
-        BackwardTiling::shared_bytes(*self)
-    }
-
     fn blocks_per_multiprocessor(&self) -> usize {
         BackwardTiling::blocks_per_multiprocessor(*self)
     }
@@ -92,6 +88,12 @@ impl BackwardLoop for BackwardTiling {
 
     fn entry_registers(&self) -> Option<u32> {
         None
+    }
+}
+
+impl BackwardLoop for BackwardTiling {
+    fn shared_bytes(&self) -> usize {
+        BackwardTiling::shared_bytes(*self)
     }
 
     fn emit(&self, job: &BackwardJob) {

@@ -28,7 +28,7 @@ use attnc_ir::Storage;
 
 use super::protocol::WARPGROUP;
 use super::roles;
-use crate::gpu::arch::{BackwardJob, BackwardLoop};
+use crate::gpu::arch::{BackwardJob, BackwardLoop, TiledBlock};
 use crate::gpu::parts::{TileShape, Work};
 use crate::gpu::ptx::Shared;
 use layout::Layout;
@@ -37,7 +37,7 @@ pub(crate) use tiling::BackwardTiling;
 const CONSUMERS: usize = 2;
 const THREADS: usize = (1 + CONSUMERS) * WARPGROUP;
 
-impl BackwardLoop for BackwardTiling {
+impl TiledBlock for BackwardTiling {
     fn instruction(&self) -> &'static str {
         "wgmma"
     }
@@ -54,10 +54,6 @@ impl BackwardLoop for BackwardTiling {
         THREADS
     }
 
-    fn shared_bytes(&self) -> usize {
-        Layout::new(*self, Shared::origin()).end.offset
-    }
-
     fn blocks_per_multiprocessor(&self) -> usize {
         1
     }
@@ -68,6 +64,12 @@ impl BackwardLoop for BackwardTiling {
 
     fn entry_registers(&self) -> Option<u32> {
         Some(self.registers().entry as u32)
+    }
+}
+
+impl BackwardLoop for BackwardTiling {
+    fn shared_bytes(&self) -> usize {
+        Layout::new(*self, Shared::origin()).end.offset
     }
 
     fn emit(&self, job: &BackwardJob) {
