@@ -4,12 +4,20 @@
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use attnc_compiler::Target;
+use attnc_compiler::{Compiler, Target};
 use attnc_runtime::cuda::cudarc::driver::DevicePtr;
 use attnc_runtime::{DType, Options, cpu, cuda, raw};
 use attnc_standin::Standin;
+use attnc_testbench::{Arguments, Lengths};
 use attnc_tests::spare;
 use attnc_tests::step::{self, OnHost};
+
+const TRAINING: &str = "
+    program forward(in q: bf16[2, 4, 150, 32], in k: bf16[2, 2, 150, 32], in v: bf16[2, 2, 150, 32],
+                    in slopes: f32[4], in len: i32[2], out o: bf16[2, 4, 150, 32]) {
+        o = attention(q, k, v, kv_len = len, mask = causal, score = |s, b, h, i, j| s + slopes[h] * (j - i));
+    }
+    program backward = grad(forward, of = [o], wrt = [q, k, v, slopes]);";
 
 static ALLOCATIONS: AtomicUsize = AtomicUsize::new(0);
 
@@ -63,6 +71,19 @@ fn warm_runs_allocate_nothing() {
         let mut graph = plan.capture(&mut *args).unwrap();
         assert_eq!(warm_allocations(|| graph.replay(&mut *args).unwrap()), 0);
     }
+
+    let module = Compiler::new()
+        .compile_str("training.attn", TRAINING)
+        .unwrap();
+    let raw = attnc_testbench::raw(module.source(), "backward").unwrap();
+    let mut arguments = Arguments::random(&raw, Vec::new(), 0, Lengths::Ragged).unwrap();
+    let module = attnc_runtime::Module::load(module.ptx().to_owned()).unwrap();
+    let mut plan = cpu::Plan::new(&module.program("backward").unwrap(), &pool, &options).unwrap();
+    let binding = warm_allocations(|| arguments.bind().for_each(drop));
+    assert_eq!(
+        warm_allocations(|| plan.run(arguments.bind()).unwrap()),
+        binding
+    );
 
     let program = attnc_runtime::Module::load(spare::module()).unwrap();
     let program = program.program("main").unwrap();

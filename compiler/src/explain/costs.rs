@@ -1,6 +1,6 @@
 //! What an attention's closures cost for each pair, and how to rewrite those that stay expensive.
 
-use attnc_ir::{Attention, BinaryOp, Expr, Program, Scalar, Sweep, Tensor, Value, Var};
+use attnc_ir::{Attention, BinaryOp, Expr, Program, Scalar, Sweep, Tensor, TensorKind, Value, Var};
 
 use crate::passes::cost;
 use crate::passes::optional::Forms;
@@ -51,6 +51,13 @@ impl Costs {
         if let Some(constant) = finite_mask_value(program, attention.score) {
             notes.push(format!(
                 "a score of {constant:e} does not hide a key, so no tile is skipped for it: use `-inf`, or `mask`"
+            ));
+        }
+        let result = &program.tensors[attention.out];
+        if attention.gives_scores() && result.kind == TensorKind::Temporary {
+            notes.push(format!(
+                "`{}` is stored for every pair of every head, so its memory is quadratic: pass a long prompt's queries in chunks",
+                result.name
             ));
         }
         let views = attention.computed.iter();

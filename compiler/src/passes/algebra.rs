@@ -230,7 +230,7 @@ impl<'p> Algebra<'p> {
             Expr::Binary(op, [a, b]) => match self.ty(a) {
                 Type::Int => self.integer_rule(op, a, b),
                 Type::Bool => (matches!(op, And | Or) && a == b).then_some(a),
-                Type::Float => None,
+                Type::Float => self.float_rule(op, a, b),
             },
             Expr::Select([condition, a, b]) => self.select_rule(condition, a, b),
             Expr::Load(tensor, _, indices) => self.table_entry(tensor, &indices),
@@ -265,6 +265,25 @@ impl<'p> Algebra<'p> {
             ) => (dtype == held && dtype.round_trips()).then_some(x),
             _ => None,
         }
+    }
+
+    /// A choice of constants is divided before it is made, as dropout's `kept as f32 / (1.0 - p)`,
+    /// if the divisor is the same throughout a run.
+    fn float_rule(&mut self, op: BinaryOp, a: Value, b: Value) -> Option<Value> {
+        let exprs = &self.program.exprs;
+        let Expr::Select([condition, yes, no]) = exprs[a] else {
+            return None;
+        };
+        let is_fixed = |x| {
+            exprs
+                .captures(x)
+                .within(Captures::LAUNCH | Captures::MEMORY)
+        };
+        let are_constants = exprs.as_const(yes).and(exprs.as_const(no)).is_some();
+        (op == BinaryOp::Div && are_constants && is_fixed(b) && !is_fixed(condition)).then(|| {
+            let [yes, no] = [yes, no].map(|x| self.div(x, b));
+            self.select(condition, yes, no)
+        })
     }
 
     fn integer_rule(&mut self, op: BinaryOp, a: Value, b: Value) -> Option<Value> {

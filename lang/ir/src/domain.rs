@@ -25,6 +25,8 @@ pub struct Selection {
     pub list: Tensor,
     /// The keys in a block.
     pub size: u32,
+    /// Whether a key counts once for each time that a list names it. Among `scores` it cannot.
+    pub counts_repeats: bool,
 }
 
 /// Each sequence's queries, or its keys. Lengths and offsets are clamped, since nobody has checked

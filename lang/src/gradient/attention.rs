@@ -127,6 +127,9 @@ impl Deriver<'_> {
         at.push(key);
         attention.weight = Some(exprs.instantiate(seed, &at));
         attention.weighting = Weighting::Plain;
+        if let Some(selection) = &mut attention.domain.selection {
+            selection.counts_repeats = false;
+        }
 
         let [one, share] = [1.0, 1.0 / UNIT_COLUMNS as f32].map(|x| self.program.exprs.float(x));
         let [value_shape, seed_shape] = [op.operands.k, op.operands.q].map(|operand| {

@@ -91,6 +91,7 @@ impl<'a> Lowerer<'a> {
         Ok(Selection {
             list: list.tensor,
             size: size as u32,
+            counts_repeats: true,
         })
     }
 

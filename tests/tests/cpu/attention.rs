@@ -115,6 +115,24 @@ fn long_blocks_and_the_largest_depth_match_the_reference() {
     dense("f16", "2, 2, 1, 576", "2, 1, 140, 576", "kv_len = len").check();
 }
 
+/// Half of a strip skips the keys outside its rows' ranges, and all keys if it has no rows.
+#[test]
+fn halves_of_strips_with_their_own_keys_match_the_reference() {
+    for (ty, queries) in [("f32", 76), ("bf16", 112), ("f16", 137)] {
+        for mask in [
+            "causal",
+            "|i, j| window(i, j, 9, 0)",
+            "|i, j| j >= 3 * i - 100 && j < 2 * i",
+            "|i, j| j < 140 - i",
+            "|i, j| j < i / 16 % 2 * 99",
+            "|i, j| j >= i / 16 % 2 * 600",
+        ] {
+            let q = format!("2, 1, {queries}, 18");
+            dense(ty, &q, "2, 1, 151, 18", &format!("mask = {mask}")).check();
+        }
+    }
+}
+
 /// Dense f32 tiles are read in place, unless a length or a depth is odd.
 #[test]
 fn masks_that_empty_a_tiles_ends_match_the_reference() {

@@ -72,6 +72,51 @@ fn every_form_of_operand_matches_the_reference() {
     }
 }
 
+/// The decode kernel scales these as it reads them, but leaves a tile with a huge step to a copy.
+#[test]
+fn signed_bytes_match_the_reference_whatever_their_steps() {
+    let types = [
+        ("f16", "f16"),
+        ("bf16", "bf16"),
+        ("f32", "f16"),
+        ("f16", "f32"),
+    ];
+    let shapes = [(1, 128), (2, 32), (3, 96), (5, 160), (4, 256)];
+    for ((ty, step_ty), (group, depth)) in types
+        .into_iter()
+        .flat_map(|own| shapes.map(|shape| (own, shape)))
+    {
+        let chunks = depth / 32;
+        let source = format!(
+            "program p(in q: {ty}[1, {group}, 1, {depth}], in codes: i8[1, 1, 301, {chunks}, 34],
+                in steps: {step_ty}[1, 1, 301, {chunks}], out o: {ty}[1, {group}, 1, {depth}]) {{
+                view kv: {ty}[1, 1, 301, {depth}] = |b, h, j, d| codes[b, h, j, d / 32, d % 32 + 2] * steps[b, h, j, d / 32];
+                o = attention(q, kv, kv);
+            }}"
+        );
+        let mut case = Case::new(&source, 0);
+        let huge_chunk = 200 * chunks;
+        let code = |n: usize| {
+            if n / 34 == huge_chunk {
+                0
+            } else {
+                (n * 37 % 256) as i64 - 128
+            }
+        };
+        case.tensor("codes").fill(|n| Scalar::Int(code(n)));
+        let huge = if step_ty == "f16" { 60000.0 } else { 1e38 };
+        let step = |n: usize| {
+            if n == huge_chunk {
+                huge
+            } else {
+                (1 + n % 7) as f32 / 300.0
+            }
+        };
+        case.tensor("steps").fill(|n| Scalar::Float(step(n)));
+        case.check();
+    }
+}
+
 #[test]
 fn selected_keys_match_the_reference() {
     for (heads, size) in [(1, 1), (3, 7), (20, 16)] {

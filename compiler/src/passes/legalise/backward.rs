@@ -1,7 +1,7 @@
 //! Leaves a backward pass with strided operands of one type, and with no pages and no selection.
 
 use attnc_ir::{Attention, Backward, BinaryOp, Map, Op, Page, Program, Side, Storage, Tensor, Var};
-use attnc_ir::{UnaryOp, Weighting};
+use attnc_ir::{Exprs, PairGradient, UnaryOp, Value, Weighting};
 
 use super::operands::make_strided;
 use super::{Output, selection, store_metadata};
@@ -9,17 +9,13 @@ use crate::passes::build::{copy, shape};
 use crate::passes::sparsity::exhaustive_sweeps;
 
 pub(super) fn lower(program: &mut Program, mut backward: Box<Backward>, output: &mut Output) {
-    let op = &mut backward.attention;
-    if let Some(selection) = op.domain.selection.take() {
-        let mentions = selection::join_mask(program, op, selection);
-        if let Weighting::Softmax { .. } = op.weighting {
-            // The forward pass has counted a key once for each mention.
-            let exprs = &mut program.exprs;
-            let count = exprs.unary(UnaryOp::ToFloat, mentions);
-            let bonus = exprs.unary(UnaryOp::Log, count);
-            op.score = exprs.add(op.score, bonus);
+    if let Some(selection) = backward.attention.domain.selection.take() {
+        let mentions = selection::join_mask(program, &mut backward.attention, selection);
+        if selection.counts_repeats {
+            count_repeats(&mut program.exprs, &mut backward, mentions);
         }
     }
+    let op = &mut backward.attention;
     if let Some(page) = op.domain.keys.page {
         gather_pages(program, op, page, output);
     }
@@ -39,6 +35,23 @@ pub(super) fn lower(program: &mut Program, mut backward: Box<Backward>, output: 
     store_metadata(program, op, output);
     let sweeps = exhaustive_sweeps(program, op);
     output.ops.push(Op::Backward { backward, sweeps });
+}
+
+/// The forward pass has counted a key once for each of its `mentions`.
+fn count_repeats(exprs: &mut Exprs, backward: &mut Backward, mentions: Value) {
+    let op = &mut backward.attention;
+    let count = exprs.unary(UnaryOp::ToFloat, mentions);
+    if let Weighting::Softmax { .. } = op.weighting {
+        let bonus = exprs.unary(UnaryOp::Log, count);
+        op.score = exprs.add(op.score, bonus);
+        return;
+    }
+    op.weight = Some(op.weight.map_or(count, |weight| exprs.mul(weight, count)));
+    for sum in &mut backward.sums {
+        if sum.of == PairGradient::Weight {
+            sum.factor = exprs.mul(sum.factor, count);
+        }
+    }
 }
 
 /// Replaces the pools by dense tensors that hold each sequence's pages.

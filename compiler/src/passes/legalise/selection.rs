@@ -221,7 +221,7 @@ impl Rewriter<'_> {
     /// Replaces the list by one of runs that each lie within a page that is present, and stores
     /// their pages beside it. The kernel's tile tests can then bound its keys.
     fn look_up_pages(&mut self, program: &mut Program, page: Page, output: &mut Output) {
-        let Selection { list, size } = self.selection;
+        let Selection { list, size, .. } = self.selection;
         let run = greatest_common_divisor(size, page.size);
         let runs_in_block = i64::from(size / run);
         let mut shape = shape(program, list);
@@ -256,6 +256,7 @@ impl Rewriter<'_> {
         self.selection = Selection {
             list: store("runs", listed_run),
             size: run,
+            ..self.selection
         };
         self.pages = Some(store("pages", number));
     }

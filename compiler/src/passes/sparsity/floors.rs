@@ -1,20 +1,23 @@
 //! Mends the backward pass of a row that a finite mask, such as -1e9, hides altogether.
 //!
-//! Its logits all round to the same number, so the forward pass weighs its keys evenly. But `lse`
-//! rounds to that number too, and each `exp(logit - lse)` is then 1. Dividing the row's `d_out` and
-//! `delta` by the number of its keys gives the same gradients as the right probabilities would.
+//! Its `lse` is then so large that an f32 keeps little or nothing of the logarithm of the row's sum,
+//! and the `exp(logit - lse)` do not add up to 1. Dividing the row's `d_out` and `delta` by what they
+//! do add up to gives the same gradients as the right probabilities would.
 
-use attnc_ir::{Along, Backward, BinaryOp, DType, Expr, Map, Op, Program, Scalar, Tensor, Type};
-use attnc_ir::{UnaryOp, Value, Var};
+use attnc_ir::{Along, Backward, DType, Expr, Map, Op, Program, Scalar, Tensor, Type};
+use attnc_ir::{Attention, ReduceOp, UnaryOp, Value, Var};
 
 use super::biases;
-use super::unseen::count_pairs;
+use super::unseen::sum_over_pairs;
 use crate::passes::Notes;
 use crate::passes::algebra::Algebra;
 use crate::passes::build::{shape, temporary_like};
 use crate::passes::simplify::closure_algebra;
 
-/// Adding the logarithm of any number of keys leaves an f32 of this size as it is.
+/// From this size on, rounding `lse` moves a probability by over half of bf16's last place. The lowest
+/// f16, a common fill, is just below it.
+const COARSE: f32 = (1 << 16) as f32;
+/// Adding a usual score to an f32 of this size leaves it as it is.
 const ABSORBING: f32 = (1 << 29) as f32;
 
 /// Divides `delta`, and gives what to divide `d_out` by, over its indices. `None` if the score is
@@ -25,21 +28,21 @@ pub(super) fn share_out(
     notes: &mut Notes,
 ) -> Option<Value> {
     let lse = op.lse.filter(|_| may_have_a_floor(program, op))?;
-    let keys = keys_on_the_floor(program, op, lse)?;
+    let total = total_probability(program, op, lse)?;
     let name = &program.tensors[op.d_out()].name;
     notes.push(format!(
         "`{name}` is rescaled in each row that a finite mask hides whole, because `lse` lacks the digits for it"
     ));
     if let Some(delta) = &mut op.delta {
-        let [whole, keys] = [*delta, keys].map(|tensor| program.load_in_place(tensor));
-        let share = program.exprs.div(whole, keys);
+        let [whole, total] = [*delta, total].map(|tensor| program.load_in_place(tensor));
+        let share = program.exprs.div(whole, total);
         *delta = temporary_like(program, *delta, "share");
         program.ops.push(Op::Map(Map::new(*delta, share)));
     }
     let axes = op.attention.q_axes();
     let at = program.indices(program.tensors[lse].shape.len());
     let row = op.row_axes().arrange(at[0], at[axes.head], at[axes.row]);
-    Some(program.load(keys, row))
+    Some(program.load(total, row))
 }
 
 /// Whether the score has a huge constant, reads one float that could be such a number, or adds a
@@ -47,7 +50,7 @@ pub(super) fn share_out(
 fn may_have_a_floor(program: &mut Program, op: &Backward) -> bool {
     let score = op.attention.score;
     let exprs = &program.exprs;
-    let is_huge = |node| matches!(exprs.as_const(node), Some(Scalar::Float(x)) if x.is_finite() && x.abs() >= ABSORBING);
+    let is_huge = |node| matches!(exprs.as_const(node), Some(Scalar::Float(x)) if x.is_finite() && x.abs() >= COARSE);
     let is_fill = |node| match &exprs[node] {
         Expr::Load(_, dtype, at) => {
             dtype.ty() == Type::Float && at.iter().all(|&index| exprs.as_const(index).is_some())
@@ -62,30 +65,72 @@ fn may_have_a_floor(program: &mut Program, op: &Backward) -> bool {
     biases::hidden_by_tensors(a, score) != a.bool(false)
 }
 
-/// Stored like `lse`: how many logits equal it, where it is huge, and else 1.
-fn keys_on_the_floor(program: &mut Program, op: &Backward, lse: Tensor) -> Option<Tensor> {
+/// Stored like `lse`: the sum of `exp(logit - lse)` where that is coarse, and else 1.
+fn total_probability(program: &mut Program, op: &Backward, lse: Tensor) -> Option<Tensor> {
     let attention = &op.attention;
     let shape = shape(program, lse);
     let log = program.load_in_place(lse);
-    let exprs = &mut program.exprs;
-    let [zero, limit] = [0.0, -ABSORBING].map(|x| exprs.float(x));
-    let is_absorbing = exprs.le(log, limit);
-    let logit = exprs.substitute(attention.score, &[(Var::Score, zero)]);
-    let is_on_the_floor = exprs.equal(logit, log);
-    let counts = exprs.and(attention.domain.mask, is_on_the_floor);
     let a = &mut Algebra::over(program, &shape);
-    let keys = count_pairs(
+    let exprs = &mut a.program.exprs;
+    let [zero, one, coarse, absorbing] = [0.0, 1.0, -COARSE, -ABSORBING].map(|x| exprs.float(x));
+    let is_coarse = exprs.le(log, coarse);
+    let keeps_scores = exprs.lt(absorbing, log);
+
+    let score = score_of_pair(a, attention, keeps_scores)?;
+    let exprs = &mut a.program.exprs;
+    let logit = exprs.substitute(attention.score, &[(Var::Score, score)]);
+    let exponent = exprs.sub(logit, log);
+    let probability = exprs.unary(UnaryOp::Exp, exponent);
+    let term = exprs.select(attention.domain.mask, probability, zero);
+    let total = sum_over_pairs(
         a,
         attention,
-        counts,
+        term,
         (Along::Queries, op.row_axes()),
-        is_absorbing,
+        is_coarse,
     )?;
-    let keys = a.with_int(BinaryOp::Max, keys, 1);
-    let keys = a.program.exprs.unary(UnaryOp::ToFloat, keys);
-    let keys = a.simplify(keys);
-    let name = format!("{}.keys", program.tensors[lse].name);
+
+    let exprs = &mut a.program.exprs;
+    let is_positive = exprs.lt(zero, total);
+    let applies = exprs.and(is_coarse, is_positive);
+    let total = exprs.select(applies, total, one);
+    let total = a.simplify(total);
+    let name = format!("{}.total", program.tensors[lse].name);
     let stored = program.temporary(name, DType::F32, shape);
-    program.ops.push(Op::Map(Map::new(stored, keys)));
+    program.ops.push(Op::Map(Map::new(stored, total)));
     Some(stored)
+}
+
+/// A pair's `Var::Score`, or zero unless it is `wanted`: a closure takes long over a product.
+fn score_of_pair(a: &mut Algebra, op: &Attention, wanted: Value) -> Option<Value> {
+    let counter = a.unused_counter(op.score)?;
+    let geometry = op.geometry(a.program);
+    let exprs = &mut a.program.exprs;
+    let [sequence, head, query, key, column] = [
+        Var::Batch,
+        Var::Head,
+        Var::Query,
+        Var::Key,
+        Var::Counter(counter),
+    ]
+    .map(|var| exprs.var(var));
+    let group = exprs.div(geometry.heads, geometry.kv_heads);
+    let kv_head = exprs.div(head, group);
+    let query = exprs.add(op.domain.queries.start, query);
+    let key = exprs.add(op.domain.keys.start, key);
+    let [q, k] = [
+        (op.operands.q, op.q_axes().arrange(sequence, head, query)),
+        (op.operands.k, op.kv_axes().arrange(sequence, kv_head, key)),
+    ]
+    .map(|(operand, row)| {
+        let element = a.program.load(operand, [row, vec![column]].concat());
+        a.program.inline_views(element)
+    });
+
+    let exprs = &mut a.program.exprs;
+    let [dim, none] = [geometry.dim as i64, 0].map(|x| exprs.int(x));
+    let columns = exprs.select(wanted, dim, none);
+    let product = exprs.mul(q, k);
+    let sum = exprs.intern(Expr::Reduce(ReduceOp::Sum, counter, [columns, product]));
+    Some(exprs.mul(sum, op.scale))
 }

@@ -101,7 +101,9 @@ fn clean_element(
     let a = &mut Algebra::over(program, &shape);
     let axes = op.operands.layout.axes(op.domain.side(side).storage);
     let is_suspect = is_not_finite(a, element, &shape);
-    let has_no_pair = match count_pairs(a, op, counts, (side, axes), is_suspect) {
+    let [zero, one] = [0, 1].map(|x| a.int(x));
+    let pair = a.program.exprs.select(counts, one, zero);
+    let has_no_pair = match sum_over_pairs(a, op, pair, (side, axes), is_suspect) {
         Some(pairs) => a.with_int(BinaryOp::Eq, pairs, 0),
         None => a.bool(true),
     };
@@ -125,12 +127,12 @@ fn is_not_finite(a: &mut Algebra, element: Value, shape: &[Value]) -> Value {
     exprs.lt(zero, strays)
 }
 
-/// The pairs that count in the row at `Var::Index`, which has these axes, or 0 if that row is not
-/// `wanted`. `None` if the mask's own reductions leave no room for these.
-pub(super) fn count_pairs(
+/// The sum of `term` over the pairs of the row at `Var::Index`, which has these axes, or 0 if that
+/// row is not `wanted`. `None` if the term's own reductions leave no room for these.
+pub(super) fn sum_over_pairs(
     a: &mut Algebra,
     op: &Attention,
-    counts: Value,
+    term: Value,
     (side, axes): (Along, Axes),
     wanted: Value,
 ) -> Option<Value> {
@@ -142,13 +144,12 @@ pub(super) fn count_pairs(
     let exprs = &mut a.program.exprs;
     let has_row = exprs.in_range(index, domain.side(side).len);
     let partners = exprs.select(has_row, domain.side(side.other()).len, zero);
-    let pair = exprs.select(counts, one, zero);
     let known = [
         (side.index(), index),
         (Var::QLen, domain.queries.len),
         (Var::KvLen, domain.keys.len),
     ];
-    let pair = exprs.substitute(pair, &known);
+    let pair = exprs.substitute(term, &known);
 
     let mut pairs = sum_over(a, pair, side.other().index(), zero, partners)?;
     let group = match side {
