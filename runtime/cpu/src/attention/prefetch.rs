@@ -36,12 +36,12 @@ pub(super) struct Prefetcher {
     level: Level,
 }
 
-/// Spreads the lines of a [`Prefetcher`] over a known number of ticks.
+/// Spreads the lines of a [`Prefetcher`] over a known number of ticks. It keeps their order: Zen 5
+/// reads one stream faster than several.
 pub(super) struct Pace<'a> {
     lines: &'a [usize; MAX_LINES],
-    /// The line that is due in each half of them, in fixed point. The halves take turns, since a core
-    /// reads memory faster from two places than from one.
-    positions: [usize; 2],
+    /// The line that is due, in fixed point.
+    position: usize,
     lines_per_tick: usize,
 }
 
@@ -187,7 +187,7 @@ impl Prefetcher {
         lines[top..first].iter().copied().for_each(prefetch);
         Pace {
             lines,
-            positions: [first, first.midpoint(MAX_LINES)].map(|line| line << FRACTION_BITS),
+            position: first << FRACTION_BITS,
             lines_per_tick: ((MAX_LINES - first) << FRACTION_BITS) / ticks.max(1),
         }
     }
@@ -219,19 +219,16 @@ impl Pace<'_> {
     /// Prefetches the line that is due. It has no branch, so it may repeat the last one.
     #[inline(always)]
     pub fn tick(&mut self) {
-        let [due, other] = self.positions;
-        prefetch(self.lines[(due >> FRACTION_BITS) % MAX_LINES]);
-        self.positions = [other, due.wrapping_add(self.lines_per_tick)];
+        prefetch(self.lines[(self.position >> FRACTION_BITS) % MAX_LINES]);
+        self.position = self.position.wrapping_add(self.lines_per_tick);
     }
 
     /// As so many ticks.
     pub fn skip(&mut self, ticks: usize) {
-        for position in &mut self.positions {
-            let first = *position >> FRACTION_BITS;
-            *position += ticks * self.lines_per_tick / 2;
-            let due = first..MAX_LINES.min(*position >> FRACTION_BITS);
-            due.for_each(|line| prefetch(self.lines[line]));
-        }
+        let first = self.position >> FRACTION_BITS;
+        self.position += ticks * self.lines_per_tick;
+        let due = first..MAX_LINES.min(self.position >> FRACTION_BITS);
+        due.for_each(|line| prefetch(self.lines[line]));
     }
 }
 
