@@ -47,9 +47,9 @@ use crate::workers::{Executor, PerWorker};
 /// The multiply-adds that make one more worker worth waking.
 const MULTIPLY_ADDS_PER_WORKER: f32 = 65536.0;
 /// Light tasks are dealt in batches of up to so many multiply-adds.
-const MULTIPLY_ADDS_PER_BATCH: f32 = 5e5;
+const MULTIPLY_ADDS_PER_BATCH: f32 = 1e7;
 /// Batches are kept small enough for each worker to have this many.
-const BATCHES_PER_WORKER: usize = 16;
+const BATCHES_PER_WORKER: usize = 32;
 /// While so many batches are left for each worker, it takes its next one early, to prefetch it.
 const SPARE_BATCHES_PER_WORKER: usize = 3;
 /// The floats of partial results that make one more worker worth waking.
