@@ -19,10 +19,6 @@ const MAX_LINES: usize = 8192;
 const MAX_TAKEN: usize = MAX_HEAD_DIM / 2;
 /// From so many lines on, a range is long, and is listed with the widest vectors.
 const LONG_RANGE: usize = 32;
-/// The bytes in a page of virtual memory.
-const PAGE: usize = 4096;
-/// So many pages of a long range have a line prefetched as it is pushed.
-const FIRST_PAGES: usize = 8;
 /// The bits after the point in a [`Pace`].
 const FRACTION_BITS: u32 = 16;
 
@@ -39,7 +35,7 @@ pub(super) struct Prefetcher {
 /// Spreads the lines of a [`Prefetcher`] over a known number of ticks. It keeps their order: Zen 5
 /// reads one stream faster than several.
 pub(super) struct Pace<'a> {
-    lines: &'a [usize; MAX_LINES],
+    lines: &'a [usize; MAX_LINES + MAX_TAKEN],
     /// The line that is due, in fixed point.
     position: usize,
     lines_per_tick: usize,
@@ -157,9 +153,6 @@ impl Prefetcher {
         if pushed.len() < LONG_RANGE {
             list_lines(first, pushed);
         } else {
-            // Asked for together, the pages' addresses are translated side by side.
-            let pages = (first / PAGE..addresses.end.div_ceil(PAGE)).take(FIRST_PAGES);
-            pages.for_each(|page| prefetch(first.max(page * PAGE)));
             with_simd!(self.level, simd => vectorised!(simd, list_lines(first, pushed)));
         }
     }
@@ -180,7 +173,10 @@ impl Prefetcher {
 
     /// Takes all lines. Those that outnumber the ticks are prefetched at once.
     pub fn spread_over(&mut self, ticks: usize) -> Pace<'_> {
-        let lines = self.lines.cast::<usize>().first_chunk::<MAX_LINES>();
+        let lines = self
+            .lines
+            .cast::<usize>()
+            .first_chunk::<{ MAX_LINES + MAX_TAKEN }>();
         let lines = lines.expect("the buffer holds the stack");
         let top = std::mem::replace(&mut self.top, MAX_LINES);
         let first = top.max(MAX_LINES.saturating_sub(ticks));
@@ -216,14 +212,18 @@ impl Prefetcher {
 }
 
 impl Pace<'_> {
-    /// Prefetches the line that is due. It has no branch, so it may repeat the last one.
+    /// Prefetches a line for each of a few ticks. It has no branch, so it may repeat some.
     #[inline(always)]
-    pub fn tick(&mut self) {
-        prefetch(self.lines[(self.position >> FRACTION_BITS) % MAX_LINES]);
-        self.position = self.position.wrapping_add(self.lines_per_tick);
+    pub fn tick(&mut self, ticks: usize) {
+        let first = (self.position >> FRACTION_BITS) % MAX_LINES;
+        self.lines[first..][..ticks]
+            .iter()
+            .copied()
+            .for_each(prefetch);
+        self.position = (self.position).wrapping_add(self.lines_per_tick.wrapping_mul(ticks));
     }
 
-    /// As so many ticks.
+    /// As [`Pace::tick`], for many ticks and with no repeats.
     pub fn skip(&mut self, ticks: usize) {
         let first = self.position >> FRACTION_BITS;
         self.position += ticks * self.lines_per_tick;

@@ -108,7 +108,9 @@ impl Simd for Avx512 {
 
     accesses! {
         fn read(from: *const f32) -> __m512 = _mm512_loadu_ps(from);
-        fn read_f16(from: *const u16) -> __m512 = _mm512_cvtph_ps(_mm256_loadu_si256(from.cast()));
+        // Unlike `_mm512_cvtph_ps`, this form can take its operand from memory.
+        fn read_f16(from: *const u16) -> __m512 =
+            _mm512_cvt_roundph_ps::<_MM_FROUND_CUR_DIRECTION>(_mm256_loadu_si256(from.cast()));
         fn read_bf16(from: *const u16) -> __m512 = {
             let words = _mm512_cvtepu16_epi32(_mm256_loadu_si256(from.cast()));
             _mm512_castsi512_ps(_mm512_slli_epi32::<16>(words))

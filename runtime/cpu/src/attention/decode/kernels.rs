@@ -102,14 +102,19 @@ impl AddValues<'_, '_> {
 impl<'a> Kernel<'a> for Score<'a, '_> {
     #[inline(always)]
     fn run<S: Simd, R: RowReader<'a>, const ROWS: usize, const KEYS: usize>(self, simd: S) {
-        score_block::<S, R, ROWS, KEYS>(
-            simd,
-            self.queries,
-            self.keys,
-            self.scale,
-            self.scores,
-            self.pace,
-        );
+        let Score {
+            queries,
+            keys,
+            scale,
+            scores,
+            pace,
+        } = self;
+        // One row shares nothing between keys, and memory is faster read in order.
+        if const { ROWS == 1 } {
+            score_block::<S, R, ROWS, 1>(simd, queries, keys, scale, scores, pace);
+        } else {
+            score_block::<S, R, ROWS, KEYS>(simd, queries, keys, scale, scores, pace);
+        }
     }
 }
 
@@ -158,7 +163,11 @@ fn score_block<'a, S: Simd, R: RowReader<'a>, const ROWS: usize, const KEYS: usi
             };
         }
         keys_from!(0);
-        if const { KEYS < KEY_GROUP } {
+        if const { KEYS == 1 } {
+            keys_from!(1);
+            keys_from!(2);
+            keys_from!(3);
+        } else if const { KEYS == 2 } {
             keys_from!(2);
         }
         for (row, sums) in group_sums.into_iter().enumerate() {
@@ -291,7 +300,5 @@ fn add_to_block<'a, S: Simd, R: RowReader<'a>, const ROWS: usize, const VECTORS:
 /// A product ticks once for each cache line's worth of bytes that it reads.
 #[inline(always)]
 fn tick(pace: &mut Pace, bytes: usize) {
-    for _ in 0..bytes.div_ceil(CACHE_LINE) {
-        pace.tick();
-    }
+    pace.tick(bytes.div_ceil(CACHE_LINE));
 }

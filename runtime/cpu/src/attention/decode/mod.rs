@@ -40,9 +40,7 @@ use crate::simd::MAX_LANES;
 pub(super) const MAX_ROWS: usize = 64;
 const MIN_TILE_KEYS: usize = MAX_LANES;
 /// The bytes that a tile of K should take where it is stored. Prefetches run that far ahead.
-const TILE_BYTES: usize = 10 * 1024;
-/// The same if K or V is computed, since each tile then takes longer to set up.
-const COMPUTED_TILE_BYTES: usize = 2 * TILE_BYTES;
+const TILE_BYTES: usize = 20 * 1024;
 /// The most that a tile may take. Two tiles of K and two of V stay in the second-level cache.
 const MAX_TILE_BYTES: usize = 128 * 1024;
 /// The bytes that a head of a computed tile should take, to stay in the first-level cache.
@@ -336,8 +334,7 @@ impl Decode {
     fn tile_keys(&self, task: &Task) -> usize {
         let k = &task.operands.k;
         let stored = k.sources().first().unwrap_or(k);
-        let bytes = self.staged_keys.map_or(TILE_BYTES, |_| COMPUTED_TILE_BYTES);
-        let fit_the_cache = bytes / (task.kv_heads() * stored.row_bytes());
+        let fit_the_cache = TILE_BYTES / (task.kv_heads() * stored.row_bytes());
         let mut keys = fit_the_cache.min(MAX_AREA / task.rows.len());
         if let Some(staged_keys) = self.staged_keys {
             keys = keys

@@ -77,6 +77,8 @@ struct TileOperand {
     reader: OperandReader,
     staging: Staging,
     panel: Panel,
+    /// Whether the panel has the tile at hand.
+    is_packed: bool,
 }
 
 impl Prefill {
@@ -154,7 +156,8 @@ impl Prefill {
                     .push_keys_and_values(task, self.tiles.current());
                 self.prefetcher.advance(FIRST_LINES);
             }
-            let mut packed = false;
+            self.keys.is_packed = false;
+            self.values.is_packed = false;
             for first in (0..strips).step_by(2) {
                 let bounds = &self.key_bounds[..strips];
                 let closures = &mut self.closures;
@@ -162,10 +165,6 @@ impl Prefill {
                     .blocking
                     .neighbours(closures, task, &tile, first, bounds);
                 for blocks in neighbours.groups() {
-                    if !packed {
-                        self.pack_tile(task);
-                        packed = true;
-                    }
                     self.run_blocks(task, &tile, blocks, writer);
                     multiplied += blocks.len();
                 }
@@ -204,6 +203,12 @@ impl Prefill {
 
     /// Multiplies the blocks' queries by their packed keys, and applies the score and the mask.
     fn score(&mut self, task: &Task, tile: &KeyTile, blocks: &[Block]) {
+        if let Some((keys, panel)) =
+            self.keys
+                .read_once(task, &task.operands.k, self.tiles.current())
+        {
+            self.product.pack_keys(self.level, keys, panel);
+        }
         let scale = task.operands.scale;
         let keys = self
             .keys
@@ -246,6 +251,13 @@ impl Prefill {
             self.closures.apply_weight(self.level, 0, scores);
         }
 
+        // The later this is, the more time its prefetches have had.
+        if let Some((values, panel)) =
+            self.values
+                .read_once(task, &task.operands.v, self.tiles.current())
+        {
+            self.product.pack_values(self.level, values, panel);
+        }
         // The keys that only complete a granule may have no rows of values.
         let block = &blocks[0];
         let real_keys = block.keys.end.min(tile.keys.end) - block.keys.start;
@@ -346,16 +358,6 @@ impl Prefill {
         self.prefetcher.move_to_background();
     }
 
-    fn pack_tile(&mut self, task: &Task) {
-        let tile = self.tiles.current();
-        let (keys, panel) = self.keys.read(task, &task.operands.k, tile);
-        self.product.pack_keys(self.level, keys, panel);
-        if !task.operands.gives_scores() {
-            let (values, panel) = self.values.read(task, &task.operands.v, tile);
-            self.product.pack_values(self.level, values, panel);
-        }
-    }
-
     /// Gets a strip ready for one more tile. Its queries wait for its first tile, so that they can
     /// be prefetched during the products of the strips before it.
     fn prepare_strip(&mut self, task: &Task, strip: usize, writer: &mut RowWriter) {
@@ -382,16 +384,20 @@ impl TileOperand {
             reader: OperandReader::new(code)?,
             staging: Staging::new(TILE_KEYS * code.staged_row_bytes())?,
             panel,
+            is_packed: false,
         })
     }
 
-    /// A tile's rows, and the panel to pack them into.
-    fn read<'a>(
+    /// A tile's rows, and the panel to pack them into, unless it has them.
+    fn read_once<'a>(
         &'a mut self,
         task: &Task,
         operand: &'a KeyOperand,
         tile: &'a TileRuns,
-    ) -> (TileRows<'a>, &'a mut Panel) {
+    ) -> Option<(TileRows<'a>, &'a mut Panel)> {
+        if std::mem::replace(&mut self.is_packed, true) {
+            return None;
+        }
         let context = task.operands.context;
         let head = task.kv_head;
         self.reader.open(context, tile, head..head + 1);
@@ -404,6 +410,6 @@ impl TileOperand {
         let rows = self
             .reader
             .keys(context, rows, &mut self.staging, &mut || {});
-        (rows, &mut self.panel)
+        Some((rows, &mut self.panel))
     }
 }
