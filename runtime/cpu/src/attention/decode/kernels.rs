@@ -263,9 +263,9 @@ fn add_to_block<'a, S: Simd, R: RowReader<'a>, const ROWS: usize, const VECTORS:
                 let key_bytes = $vectors * S::LANES * R::BYTES;
                 for (key, row) in (first_key..).zip(&rows[first_key..end_key]) {
                     tick(pace, key_bytes);
-                    // SAFETY: these columns end within the depth.
-                    let vectors =
-                        unsafe { reader.read::<S, $vectors>(simd, *row, key, first_column) };
+                    let vectors: [_; $vectors] =
+                        // SAFETY: these columns end within the depth, and the widths only halve.
+                        unsafe { reader.read(simd, *row, key, first_column) };
                     for (row, weights) in weights.iter().enumerate() {
                         // The remainder changes nothing, but spares the weights a bounds check.
                         let weight = simd.splat(weights[key % MAX_TILE_KEYS]);

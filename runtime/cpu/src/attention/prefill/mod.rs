@@ -7,6 +7,7 @@
 
 pub(super) mod blocks;
 pub(super) mod gemm;
+mod outlook;
 pub(super) mod panel;
 pub(super) mod product;
 pub(super) mod range_mask;
@@ -20,13 +21,14 @@ use std::ops::Range;
 
 use self::blocks::Blocking;
 use self::gemm::{Gemm, GemmKind};
+use self::outlook::Outlook;
 use self::panel::Panel;
 use self::product::Product;
 use self::strips::{StripShape, Strips};
 use super::closures::{Block, Closures};
 use super::computed::{HeadRows, OperandCode, OperandReader, Staging};
 use super::matrix::{Matrix, MatrixMut};
-use super::operands::{KeyOperand, Layout};
+use super::operands::KeyOperand;
 use super::output::RowWriter;
 use super::pages::{TileRows, TileRuns};
 use super::prefetch::Prefetcher;
@@ -45,10 +47,6 @@ use crate::simd::MAX_LANES;
 
 /// The keys in a tile.
 pub(super) const TILE_KEYS: usize = 64;
-/// So many keys before its last, a task starts to prefetch what its end needs.
-const NEAR_KEYS: usize = 8 * TILE_KEYS;
-/// The cache lines that are asked for at once when a task starts.
-const FIRST_LINES: usize = 24;
 
 /// One worker's scratch.
 pub(super) struct Prefill {
@@ -134,28 +132,21 @@ impl Prefill {
         let strips = task.rows.len().div_ceil(self.strips.shape.rows);
         self.begin(task, strips);
         self.product.enter();
-        let prefetched_keys = std::mem::take(&mut self.prefetched_keys);
-        let keys = KeyBounds::any_of(&self.key_bounds[..strips]);
-        let mut starts_with_range = false;
+        let mut outlook = Outlook::new(
+            task,
+            next,
+            KeyBounds::any_of(&self.key_bounds[..strips]),
+            2 * self.strips.shape.rows,
+            self.prefetched_keys.clone(),
+        );
         let mut multiplied = 0;
-        self.prefetcher.clear();
-        let mut ending = Some(next);
         while let Some(tile) = self.tiles.advance(task) {
-            starts_with_range |= tile.keys.contains(&keys.start);
-            self.prefetcher.drop_urgent();
-            let is_near_end = keys.end <= tile.keys.end + NEAR_KEYS || self.tiles.next().is_none();
-            if let Some(next) = ending.take_if(|_| is_near_end) {
-                self.prefetch_ending(task, next, starts_with_range);
-            }
-            if let Some(tile) = self.tiles.next() {
-                self.prefetcher.push_keys_and_values(task, tile);
-            }
-            if multiplied == 0 && !prefetched_keys.contains(&(tile.keys.end - 1)) {
-                // Nothing has prefetched the first tile. Its keys arrive while the queries are packed.
-                self.prefetcher
-                    .push_keys_and_values(task, self.tiles.current());
-                self.prefetcher.advance(FIRST_LINES);
-            }
+            outlook.enter_tile(
+                &tile.keys,
+                &self.tiles,
+                &mut self.closures,
+                &mut self.prefetcher,
+            );
             self.keys.is_packed = false;
             self.values.is_packed = false;
             for first in (0..strips).step_by(2) {
@@ -170,6 +161,7 @@ impl Prefill {
                 }
             }
         }
+        self.prefetched_keys = outlook.finish();
         self.product.leave();
         for strip in 0..strips {
             let rows = &self.closures.rows;
@@ -333,29 +325,6 @@ impl Prefill {
         };
         self.tiles
             .begin(task, rows, keys.start..keys.end.min(task.keys.end), size);
-    }
-
-    /// Asks for the task's rows of the result, and for the start of the `next` task. If this one
-    /// `starts_with_range`, a residual mask is unlikely to hide the first keys of that one's.
-    fn prefetch_ending(&mut self, task: &Task, next: Option<&Task>, starts_with_range: bool) {
-        let operands = task.operands;
-        if let Some(next) = next {
-            if starts_with_range && operands.kv_layout != Layout::Paged {
-                self.prefetched_keys = next.tile_at(self.closures.first_key(next), TILE_KEYS);
-                for operand in [&operands.v, &operands.k] {
-                    self.prefetcher
-                        .push_keys(next, operand, self.prefetched_keys.clone());
-                }
-            }
-            let first_rows = 0..next.rows.len().min(2 * self.strips.shape.rows);
-            self.prefetcher
-                .push_task_rows(next, &operands.q, first_rows);
-        }
-        if !operands.gives_scores() {
-            self.prefetcher
-                .push_task_rows(task, &operands.out, 0..task.rows.len());
-        }
-        self.prefetcher.move_to_background();
     }
 
     /// Gets a strip ready for one more tile. Its queries wait for its first tile, so that they can
