@@ -4,6 +4,8 @@
 use attnc_ir::{DType, MAX_RANK, Scalar};
 use bytemuck::Pod;
 
+use crate::simd::rows::Source;
+
 /// Where a tensor's elements are.
 ///
 /// Its methods are called only within [`crate::Engine::run`], whose caller vouches for the memory.
@@ -124,8 +126,10 @@ impl Strided {
 
     /// Everything from the first element to the last, of a tensor that the operation does not write.
     #[inline(always)]
-    pub fn all_elements<T: Pod>(&self) -> &[T] {
-        self.elements(0, self.span / size_of::<T>())
+    pub fn source<T: Pod>(&self) -> Source<'_, T> {
+        let length = self.span / size_of::<T>();
+        // SAFETY: the range is checked, and no task writes the rows that another reads.
+        unsafe { Source::from_raw(self.pointer(0, length), length) }
     }
 
     /// Lends adjacent elements of the operation's target to the one task that owns them.

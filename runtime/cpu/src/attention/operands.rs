@@ -7,7 +7,6 @@ use attnc_ir::{
 };
 
 use super::computed::{MAX_SOURCES, OperandCode};
-use super::pages::{TileRows, TileRuns};
 use super::spec::Spec;
 use crate::code::Context;
 use crate::error::Error;
@@ -208,20 +207,16 @@ impl KeyOperand {
         &self.sources[..self.source_count]
     }
 
-    /// A tile's rows in each source. It leaves out rows so long that little of them is read, and
-    /// those that share the first source's memory, as the steps of ggml's blocks do.
-    pub fn worth_prefetching<'a>(
-        &'a self,
-        tile: &'a TileRuns,
-        head: usize,
-    ) -> impl Iterator<Item = TileRows<'a>> + Clone {
+    /// Its sources, without those whose rows are so long that little of them is read, and those that
+    /// share the first source's memory, as the steps of ggml's blocks do.
+    pub fn worth_prefetching(&self) -> impl Iterator<Item = &Operand> {
         let first = self.sources[0].tensor.address(0);
         let is_worth = move |&(number, source): &(usize, &Operand)| {
             let is_shared = number > 0 && source.tensor.address(0).abs_diff(first) < CACHE_LINE;
             source.depth <= 4 * self.depth && !is_shared
         };
         let sources = self.sources().iter().enumerate().filter(is_worth);
-        sources.map(move |(_, source)| tile.rows(source, head))
+        sources.map(|(_, source)| source)
     }
 }
 

@@ -81,10 +81,11 @@ impl Prefetcher {
     /// Pushes what a tile of K or V is read or computed from, for each of the task's key heads.
     pub fn push_tile(&mut self, task: &Task, operand: &KeyOperand, tile: &TileRuns) {
         let heads = task.kv_heads();
-        for rows in operand.worth_prefetching(tile, task.kv_head) {
+        for source in operand.worth_prefetching() {
+            let rows = tile.rows(source, task.kv_head);
             let Operand {
                 head_stride, depth, ..
-            } = *rows.operand;
+            } = *source;
             let all_heads = (heads - 1) * head_stride + depth;
             // Heads that lie close together are prefetched with their gaps.
             if all_heads <= 2 * heads * depth {
@@ -97,7 +98,7 @@ impl Prefetcher {
         }
     }
 
-    /// Pushes the rows of K or V that a task has for some keys, unless they are paged.
+    /// Pushes the rows of K or V that a task has for some keys of its first key head, unless they are paged.
     pub fn push_keys(&mut self, task: &Task, operand: &KeyOperand, keys: Range<usize>) {
         let layout = task.operands.kv_layout;
         if layout == Layout::Paged {
@@ -108,12 +109,15 @@ impl Prefetcher {
             head: task.kv_head,
             row: task.sequence.kv_start + keys.start,
         };
-        for source in operand.sources().iter().filter(|source| source.runs == 0) {
+        for source in operand
+            .worth_prefetching()
+            .filter(|source| source.runs == 0)
+        {
             self.push_rows(source, source.offset(first), keys.len());
         }
     }
 
-    /// Pushes some of a task's rows of `q`, or of a result. They have one key head.
+    /// Pushes some of a task's rows of `q`, or of a result. It takes them for the first key head's.
     pub fn push_task_rows(&mut self, task: &Task, operand: &Operand, rows: Range<usize>) {
         // A computed operand is nowhere.
         if rows.is_empty() || !operand.tensor.contains::<u8>(0, 1) {

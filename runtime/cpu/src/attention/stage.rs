@@ -5,7 +5,7 @@ use super::operands::Operand;
 use super::pages::TileRows;
 use crate::level::{Level, with_simd};
 use crate::simd::convert::{Widen, with_float};
-use crate::simd::rows::{self, Spaced};
+use crate::simd::rows::{self, Pitched, Source};
 use crate::simd::{Simd, vectorised};
 
 /// Converts the rows that start at `offsets`.
@@ -37,12 +37,12 @@ pub(super) fn tile(level: Level, tile: TileRows, mut to: MatrixMut) {
 
 /// Both pitches are multiples of the lanes. `from` has `to.pitch` rows, and `to` gets `from.pitch`.
 pub(super) fn transpose(level: Level, from: Matrix, to: MatrixMut) {
-    let starts = Spaced {
+    let starts = Pitched {
         count: to.pitch,
         pitch: from.pitch,
     };
     with_simd!(level, simd => vectorised!(simd, {
-        rows::transpose(simd, from.data, starts, from.pitch, to.data);
+        rows::transpose(simd, Source::new(from.data), starts, from.pitch, to.data);
     }));
 }
 
@@ -51,6 +51,6 @@ pub(super) fn transpose(level: Level, from: Matrix, to: MatrixMut) {
 pub(super) fn columns(level: Level, operand: &Operand, offsets: &[usize], to: &mut [f32]) {
     let Operand { tensor, depth, .. } = operand;
     with_simd!(level, simd => with_float!(tensor.dtype, T => vectorised!(simd, {
-        rows::transpose(simd, tensor.all_elements::<T>(), offsets, *depth, to);
+        rows::transpose(simd, tensor.source::<T>(), offsets, *depth, to);
     })));
 }

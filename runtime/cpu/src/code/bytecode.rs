@@ -97,7 +97,7 @@ pub(super) struct Locate {
     pub indices: Vec<Index>,
     pub shared: Option<SharedTerm>,
     /// Whether a load may read the elements around those that it needs.
-    pub allows_windows: bool,
+    pub may_read_around: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

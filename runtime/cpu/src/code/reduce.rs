@@ -9,7 +9,7 @@ use super::bytecode::{Body, Reduction};
 use super::execute::{Context, Machine};
 use super::register::{CHUNK, Extent, File, Kind, MAX_AREA, MAX_SIDE, Register, Shape, with_bits};
 use crate::level::with_simd;
-use crate::simd::rows::{self, Spaced};
+use crate::simd::rows::{self, Pitched, Source};
 use crate::simd::{Simd, vectorised};
 
 /// A reduction with fewer terms goes term by term.
@@ -294,11 +294,11 @@ fn join_lanes<S: Simd, T: Pod>(
 ) {
     if const { size_of::<T>() == size_of::<f32>() } {
         let mut columns = [[T::zeroed(); CHUNK]; CHUNK];
-        let square = Spaced {
+        let square = Pitched {
             count: CHUNK,
             pitch: CHUNK,
         };
-        let from: &[f32] = cast_slice(lanes.as_flattened());
+        let from = Source::<f32>::new(cast_slice(lanes.as_flattened()));
         rows::transpose(
             simd,
             from,

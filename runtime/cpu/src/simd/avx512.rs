@@ -137,8 +137,7 @@ impl Simd for Avx512 {
             let kept = _mm512_mask_or_epi32(rounded, is_nan, bits, _mm512_set1_epi32(1 << 22));
             _mm256_storeu_si256(to.cast(), _mm512_cvtepi32_epi16(_mm512_srli_epi32::<16>(kept)))
         };
-        fn write_f16(to: *mut u16, x: __m512) =
-            {
+        fn write_f16(to: *mut u16, x: __m512) = {
             let halves = _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(x);
             _mm256_storeu_si256(to.cast(), in_a_register(halves))
         };

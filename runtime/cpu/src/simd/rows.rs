@@ -1,7 +1,40 @@
-//! Widens rows that lie anywhere in a slice into a matrix, as they are or transposed.
+//! Widens rows that lie anywhere in memory into a matrix, as they are or transposed.
+
+use std::marker::PhantomData;
 
 use super::convert::Widen;
 use super::{Simd, prefetch};
+
+/// Elements among which some rows lie. Unlike a slice, it lets others write between the rows.
+#[derive(Clone, Copy)]
+pub(crate) struct Source<'a, T> {
+    first: *const T,
+    len: usize,
+    borrow: PhantomData<&'a T>,
+}
+
+impl<'a, T> Source<'a, T> {
+    /// # Safety
+    /// For `'a` the elements lie in one allocation, and nobody writes a row that is read through it.
+    #[inline(always)]
+    pub unsafe fn from_raw(first: *const T, len: usize) -> Self {
+        let borrow = PhantomData;
+        Source { first, len, borrow }
+    }
+
+    #[inline(always)]
+    pub fn new(elements: &'a [T]) -> Self {
+        // SAFETY: they are borrowed.
+        unsafe { Source::from_raw(elements.as_ptr(), elements.len()) }
+    }
+
+    /// It panics unless there are `width` elements from `start` on.
+    #[inline(always)]
+    fn row(self, start: usize, width: usize) -> *const T {
+        assert!(start <= self.len && width <= self.len - start);
+        self.first.wrapping_add(start)
+    }
+}
 
 /// Where each row of a matrix begins.
 ///
@@ -18,13 +51,13 @@ pub(crate) unsafe trait Starts: Copy {
 
 /// Rows at a fixed distance from each other.
 #[derive(Clone, Copy)]
-pub(crate) struct Spaced {
+pub(crate) struct Pitched {
     pub count: usize,
     pub pitch: usize,
 }
 
 // SAFETY: the last row is the furthest.
-unsafe impl Starts for Spaced {
+unsafe impl Starts for Pitched {
     #[inline(always)]
     fn count(self) -> usize {
         self.count
@@ -65,7 +98,7 @@ unsafe impl Starts for &[usize] {
 #[inline(always)]
 pub(crate) fn widen<S: Simd, T: Widen>(
     simd: S,
-    from: &[T],
+    from: Source<T>,
     starts: &[usize],
     width: usize,
     ahead: usize,
@@ -74,7 +107,7 @@ pub(crate) fn widen<S: Simd, T: Widen>(
     assert!(width >= S::LANES);
     let last = width - S::LANES;
     for (&start, to) in starts.iter().zip(to.chunks_exact_mut(width)) {
-        let from = from[start..][..width].as_ptr();
+        let from = from.row(start, width);
         let mut column = 0;
         // The last vector overlaps the one before it.
         loop {
@@ -94,7 +127,7 @@ pub(crate) fn widen<S: Simd, T: Widen>(
 #[inline(always)]
 pub(crate) fn transpose<S: Simd, T: Widen>(
     simd: S,
-    from: &[T],
+    from: Source<T>,
     starts: impl Starts,
     width: usize,
     to: &mut [f32],
@@ -102,14 +135,14 @@ pub(crate) fn transpose<S: Simd, T: Widen>(
     let height = starts.count();
     let furthest = starts.furthest();
     assert!(height.min(width) >= S::LANES && height * width <= to.len());
-    assert!(furthest <= from.len() && width <= from.len() - furthest);
+    from.row(furthest, width);
     // Squares at the edges overlap those before them.
     for row in (0..height).step_by(S::LANES) {
         let row = row.min(height - S::LANES);
         let start_of = starts.of_square::<S>(row);
         for column in (0..width).step_by(S::LANES) {
             let column = column.min(width - S::LANES);
-            let source = from[column..].as_ptr();
+            let source = from.first.wrapping_add(column);
             let target = to[column * height + row..].as_mut_ptr();
             simd.transpose(
                 #[inline(always)]

@@ -1,8 +1,8 @@
 //! The kernel for a few rows, which is bound by memory.
 //!
 //! It reads K and V where they are stored, with the depth along the lanes, and prefetches each
-//! product's operand during the product before it. Where a key's heads lie side by side, one task takes several of them, so that
-//! it reads whole pages.
+//! product's operand during the product before it. Where a key's heads lie side by side, one task
+//! takes several of them, so that it reads whole pages.
 
 mod kernels;
 mod layout;
@@ -325,16 +325,16 @@ impl Decode {
         if let Some(tile) = self.tiles.next() {
             self.prefetcher.push_tile(task, keys, tile);
         } else if let Some(next) = next_task {
-            self.prefetcher
-                .push_keys(next, keys, next.tile_at(0, tile_keys));
+            let first_tile = next.tile_at(self.closures.first_key(next), tile_keys);
+            self.prefetcher.push_keys(next, keys, first_tile);
         }
     }
 
     /// The keys in each of a task's tiles: a power of two.
     fn tile_keys(&self, task: &Task) -> usize {
         let k = &task.operands.k;
-        let stored = k.sources().first().unwrap_or(k);
-        let fit_the_cache = TILE_BYTES / (task.kv_heads() * stored.row_bytes());
+        let stored = k.worth_prefetching().next().unwrap_or(k);
+        let fit_the_cache = TILE_BYTES / (task.kv_heads() * stored.row_bytes().min(k.row_bytes()));
         let mut keys = fit_the_cache.min(MAX_AREA / task.rows.len());
         if let Some(staged_keys) = self.staged_keys {
             keys = keys

@@ -24,11 +24,11 @@ pub(super) struct TileReader {
     staged_bytes: usize,
     /// Of a row as the products read it.
     read_bytes: usize,
-    /// Whether they mostly read codes.
+    /// Whether they read codes in place. A tile whose factors are huge is still copied.
     reads_codes: bool,
     pub operand: OperandReader,
-    /// A copy of the tile in f32, padded with zeros, if the kernels cannot read it as it is.
-    padded: Option<Buffer>,
+    /// A copy of the tile in f32, padded with zeros, for when the kernels cannot read it as it is.
+    copy: Option<Buffer>,
 }
 
 /// What K and V share, since the products take them in turn.
@@ -64,7 +64,7 @@ impl TileReader {
             read_bytes: if reads_codes { depth } else { format.bytes() },
             reads_codes,
             operand: OperandReader::new(code)?,
-            padded: copy.transpose()?,
+            copy: copy.transpose()?,
         })
     }
 
@@ -95,10 +95,10 @@ impl TileReader {
         let ticks = PROGRESS_ROWS * self.staged_bytes / CACHE_LINE;
         let progress = &mut || scratch.pace.skip(ticks);
         let tile = self.operand.keys(context, rows, scratch.staging, progress);
-        let pointers = if let Some(padded) = &mut self.padded {
+        let pointers = if let Some(copy) = &mut self.copy {
             let depth = self.format.depth;
-            stage::tile(level, tile, MatrixMut::new(padded, depth));
-            (scratch.addresses).of_matrix(&padded[..tile.keys() * depth], depth)
+            stage::tile(level, tile, MatrixMut::new(copy, depth));
+            (scratch.addresses).of_matrix(&copy[..tile.keys() * depth], depth)
         } else {
             with_simd!(level, simd => vectorised!(simd, scratch.addresses.of_tile(tile)))
         };

@@ -21,7 +21,8 @@ pub(in crate::attention) struct Gemm<'a> {
     /// It has an even number of columns.
     pub result: &'a mut [f32],
     /// The panel's rows that both halves of the strip need. The lower half may skip those before
-    /// them, and the upper half those after. For scores, both ends are even.
+    /// them, and the upper half those after. For scores, both ends are even, and what is skipped
+    /// keeps its old contents for the range mask to overwrite.
     pub shared: Range<usize>,
 }
 

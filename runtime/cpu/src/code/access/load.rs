@@ -11,7 +11,7 @@ use crate::buffer::Buffer;
 use crate::code::register::MAX_SIDE;
 use crate::level::{Level, with_simd};
 use crate::simd::convert::{Bits, Truth, Widen, with_float};
-use crate::simd::rows::{self, Spaced};
+use crate::simd::rows::{self, Pitched, Source};
 use crate::simd::{CACHE_LINE, MAX_LANES, Simd, prefetch, vectorised};
 use crate::tensor::Strided;
 
@@ -65,12 +65,12 @@ pub(in crate::code) fn load(
     else {
         load_rows(level, &down, false, to, spare);
         let width = down.columns.len;
-        let loaded = Spaced {
+        let loaded = Pitched {
             count: height,
             pitch: width,
         };
         return with_simd!(level, simd => vectorised!(simd, {
-            rows::transpose(simd, &spare[..], loaded, width, to);
+            rows::transpose(simd, Source::new(spare), loaded, width, to);
         }));
     };
     // Along a shared axis the rows overlap.
@@ -81,7 +81,7 @@ pub(in crate::code) fn load(
     to[run.end * height..down.columns.len * height].fill(0.0);
     let to = &mut to[run.start * height..];
     with_simd!(level, simd => with_lanes!(at.tensor.dtype, T => vectorised!(simd, {
-        rows::transpose(simd, at.tensor.all_elements::<T>(), &*starts, run.len(), to);
+        rows::transpose(simd, at.tensor.source::<T>(), &*starts, run.len(), to);
     })));
 }
 
@@ -164,7 +164,7 @@ fn load_lanes<S: Simd, T: Widen>(
                 } else {
                     0
                 };
-                let from = at.tensor.all_elements::<T>();
+                let from = at.tensor.source::<T>();
                 return rows::widen(simd, from, starts, at.columns.len, ahead, to);
             }
         }

@@ -78,7 +78,7 @@ impl Side {
         from: Sources,
     ) {
         self.len = len;
-        self.may_read_around = locate.allows_windows;
+        self.may_read_around = locate.may_read_around;
         let offsets = &mut self.offsets[..len];
         if tensor.is_empty() {
             offsets.fill(OUT_OF_RANGE);
@@ -104,7 +104,7 @@ impl Side {
         }
         self.run = find_run(all_axes);
         self.windows.vectors = 0;
-        if self.run.is_none() && locate.allows_windows {
+        if self.run.is_none() && locate.may_read_around {
             self.windows.find::<S>(all_axes);
         }
     }

@@ -163,12 +163,12 @@ impl Compiler<'_> {
             tensor,
             indices: Vec::new(),
             shared: None,
-            allows_windows: false,
+            may_read_around: false,
         };
         // Around an element of the target lie others, which another task may be writing.
         let fits_lanes = kind_of_element(self.program.tensors[tensor].dtype) != Kind::I64;
         let mut columns = Locate {
-            allows_windows: fits_lanes && self.target != Some(tensor),
+            may_read_around: fits_lanes && self.target != Some(tensor),
             ..rows.clone()
         };
         let mut full = Vec::new();

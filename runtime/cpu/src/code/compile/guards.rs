@@ -1,6 +1,7 @@
 //! Finds the instructions that only matter while a condition holds which is fixed for a whole run.
 //!
-//! The optimiser leaves one, joined by `&&`, before a test that reads a table made only for speed.
+//! The optimiser joins such a condition by `&&` to each test that reads a table made only for speed.
+//! A skipped instruction's register holds anything, which the bitwise `And` with zero discards.
 
 use std::collections::HashMap;
 
