@@ -127,51 +127,41 @@ fn a_row_that_a_run_time_fill_hides_whole_weighs_its_keys_evenly() {
     }
 }
 
-/// The logits keep a little of the scores, so only the sum of the row's probabilities is certain.
+/// The logits keep a little of the scores, so only the sum of the row's probabilities is certain. Near
+/// -1e9 an f32 moves in steps of 64, which the larger scale's scores take.
 #[test]
 fn the_probabilities_of_a_row_that_an_added_fill_hides_whole_sum_to_1() {
-    let source = dense(
-        "f32",
-        [16; 2],
-        "in fill: f32[1],",
-        "score = |s| s + fill[0]",
-        ALL,
-    );
-    let mut case = Case::new(&source, &[("B", 1), ("M", 1), ("N", 40)], 0);
-    case.tensor("d_o").fill(|_| Scalar::Float(1.0));
-    for fill in [-1e5, -1e6, -1e7, -1e8, -1e9] {
-        case.tensor("fill").fill(|_| Scalar::Float(fill));
-        case.run_forward();
-        for (backend, outputs) in case.run() {
-            let sum: f32 = floats(&outputs, "d_v").iter().sum();
-            let rows_times_columns = 4.0 * 16.0;
-            assert!(
-                (sum / rows_times_columns - 1.0).abs() < 1e-4,
-                "{backend}, {fill}: {sum}"
-            );
+    for (scale, fills) in [(0.25, &[1e5, 1e6, 1e7, 1e8, 1e9][..]), (64.0, &[1e9, 1e10])] {
+        let options = format!("scale = {scale:?}, score = |s, b, h, i, j| s - fill[h, j]");
+        let source = dense("f32", [16; 2], "in fill: f32[4, N],", &options, ALL);
+        let mut case = Case::new(&source, &[("B", 1), ("M", 1), ("N", 40)], 0);
+        case.tensor("d_o").fill(|_| Scalar::Float(1.0));
+        for &fill in fills {
+            case.tensor("fill").fill(|_| Scalar::Float(fill));
+            case.run_forward();
+            for (backend, outputs) in case.run() {
+                let sum: f32 = floats(&outputs, "d_v").iter().sum();
+                let share = sum / (4.0 * 16.0);
+                assert!((share - 1.0).abs() < 1e-4, "{backend}, {fill}: {share}");
+            }
         }
     }
 }
 
 #[test]
-fn a_block_that_a_list_repeats_counts_twice_without_a_softmax_as_it_does_forwards() {
-    let source = "
-        program forward(in q: f32[1, 2, 1, 16], in k: f32[1, 1, 8, 16], in v: f32[1, 1, 8, 16], in gain: f32[2],
-                        in list: i32[1, 1, 1, 2], out o: f32[1, 2, 1, 16]) {
-            o = attention(q, k, v, softmax = false, weight = |b, h, i, j| gain[h], select = list, select_size = 4);
-        }
-        program backward = grad(forward, of = [o], wrt = [q, gain]);";
-    let mut case = Case::new(source, &[], 0);
-    case.set("list", &[1, -1]);
-    case.run_forward();
-    case.check();
-    let once = case.run();
-    case.set("list", &[1, 1]);
-    for ((backend, twice), (_, once)) in case.run().iter().zip(&once) {
-        for name in ["d_q", "d_gain"] {
-            let doubled: Vec<_> = floats(once, name).iter().map(|x| 2.0 * x).collect();
-            assert_eq!(floats(twice, name), doubled, "{backend}: {name}");
-        }
+fn a_block_that_a_list_repeats_counts_twice_as_it_does_forwards() {
+    for softmax in [true, false] {
+        let source = format!(
+            "program forward(in q: f32[1, 2, 1, 16], in k: f32[1, 1, 8, 16], in v: f32[1, 1, 8, 16], in gain: f32[2],
+                             in list: i32[1, 1, 1, 3], out o: f32[1, 2, 1, 16]) {{
+                o = attention(q, k, v, softmax = {softmax}, weight = |b, h, i, j| gain[h], select = list, select_size = 4);
+            }}
+            program backward = grad(forward, of = [o], wrt = [q, gain]);"
+        );
+        let mut case = Case::new(&source, &[], 0);
+        case.set("list", &[1, 0, 1]);
+        case.run_forward();
+        case.check();
     }
 }
 

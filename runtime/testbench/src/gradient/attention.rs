@@ -159,16 +159,21 @@ impl Tape<'_> {
         let mut pairs = Vec::new();
         for (at, key) in keys.iter().enumerate() {
             self.evaluator.set_int(Var::Key, key.position);
-            let is_listed = blocks
-                .as_ref()
-                .is_none_or(|(list, size)| list.contains(&(key.position / size)));
-            if !is_listed || !self.get(op.domain.mask).bool() {
+            let mentions = blocks.as_ref().map_or(1, |(list, size)| {
+                list.iter()
+                    .filter(|&&block| block == key.position / size)
+                    .count()
+            });
+            if mentions == 0 || !self.get(op.domain.mask).bool() {
                 continue;
             }
             let product: f64 = query.iter().zip(&key.key).map(|(a, b)| a * b).sum();
             self.enter_pair(key, pass.scale * product);
             let logit = self.real(op.score);
-            if logit != f64::NEG_INFINITY {
+            if logit == f64::NEG_INFINITY {
+                continue;
+            }
+            for _ in 0..if op.gives_scores() { 1 } else { mentions } {
                 pairs.push(Pair {
                     key: at,
                     product,
