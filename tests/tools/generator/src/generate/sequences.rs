@@ -157,11 +157,12 @@ impl Draft {
     }
 
     fn packed(&mut self, problem: &Problem, heads: &Dim, longest: i64, prefix: &str) -> Side {
+        // Rows that two sequences write are unspecified, and a gradient writes the keys' too.
+        let may_overlap = prefix != "q" && self.candidates.is_none();
         let mut offsets = vec![self.choose.pick(&[0, 0, 0, 0, 3, -2])];
         for b in 0..problem.batch.value as usize {
             let length = self.part("length", |this| this.used_length(longest));
-            // Queries that two sequences claim have no defined result.
-            offsets.push(offsets[b] + if prefix == "q" { length.max(0) } else { length });
+            offsets.push(offsets[b] + if may_overlap { length } else { length.max(0) });
         }
         let end = offsets.iter().max().copied().unwrap_or(0);
         let rows = (end + self.choose.pick(&[0, 0, 0, 5, 70, -3])).max(0);
