@@ -5,7 +5,7 @@
 
 use std::hint::black_box;
 use std::time::Instant;
-use std::{array, env, thread};
+use std::{env, thread};
 
 /// More than the caches hold.
 const BYTES: usize = 1 << 29;
@@ -25,26 +25,28 @@ fn multiply_add<const LANES: usize>() -> f64 {
     (2 * STEPS * black_box(sums).as_flattened().len()) as f64
 }
 
-/// Several streams at once keep more reads in flight than one does. It gives the bytes read.
+/// It reads from `STREAMS` places in turn, and gives the bytes read.
 #[inline(always)]
-fn read(words: &[u64]) -> f64 {
-    let lines = words.as_chunks::<8>().0;
-    let length = lines.len() / 4;
-    let streams: [_; 4] = array::from_fn(|n| &lines[n * length..][..length]);
-    let mut all = [0; 8];
+fn read<const STREAMS: usize>(words: &[u64]) -> f64 {
+    const BLOCK: usize = 64;
+    let blocks = words.as_chunks::<BLOCK>().0;
+    let length = blocks.len() / STREAMS;
+    let mut all = [0; BLOCK];
     for at in 0..length {
-        for stream in streams {
-            all = array::from_fn(|n| all[n] ^ stream[at][n]);
+        for stream in 0..STREAMS {
+            for (own, word) in all.iter_mut().zip(&blocks[stream * length + at]) {
+                *own ^= word;
+            }
         }
     }
     black_box(all);
-    (4 * length * 64) as f64
+    size_of_val(&blocks[..STREAMS * length]) as f64
 }
 
 type Kernel = fn(&[u64]) -> f64;
 
-/// The two loops, with the widest vectors that the processor has.
-fn kernels() -> (&'static str, [Kernel; 2]) {
+/// The arithmetic and two ways to read, with the widest vectors that the processor has.
+fn kernels() -> (&'static str, [Kernel; 3]) {
     #[cfg(target_arch = "x86_64")]
     {
         macro_rules! with {
@@ -59,14 +61,16 @@ fn kernels() -> (&'static str, [Kernel; 2]) {
         }
         if is_x86_feature_detected!("avx512f") {
             let arithmetic = with!("avx512f", |_| multiply_add::<16>());
-            return ("avx512", [arithmetic, with!("avx512f", read)]);
+            let reads: [Kernel; 2] = [with!("avx512f", read::<1>), with!("avx512f", read::<4>)];
+            return ("avx512", [arithmetic, reads[0], reads[1]]);
         }
         if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") {
             let arithmetic = with!("avx2,fma", |_| multiply_add::<8>());
-            return ("avx2", [arithmetic, with!("avx2,fma", read)]);
+            let reads: [Kernel; 2] = [with!("avx2,fma", read::<1>), with!("avx2,fma", read::<4>)];
+            return ("avx2", [arithmetic, reads[0], reads[1]]);
         }
     }
-    ("baseline", [|_| multiply_add::<8>(), read])
+    ("baseline", [|_| multiply_add::<8>(), read::<1>, read::<4>])
 }
 
 /// The best rate of all threads together, in billions a second.
@@ -90,6 +94,8 @@ fn main() {
     };
     let words: Vec<u64> = (0..BYTES as u64 / 8).collect();
     let (vectors, kernels) = kernels();
-    let [gflops, gbytes] = kernels.map(|kernel| rate(kernel, &words, threads));
+    let [gflops, one_stream, four_streams] = kernels.map(|kernel| rate(kernel, &words, threads));
+    // Which is faster depends on the processor.
+    let gbytes = one_stream.max(four_streams);
     println!(r#"{{"vectors": "{vectors}", "gflops": {gflops:.1}, "gbytes": {gbytes:.1}}}"#);
 }
